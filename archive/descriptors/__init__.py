@@ -4,12 +4,14 @@ A language is one module with `LEVELS`, and one entry in `_LANGUAGES`. One whose
 `DIALECT` for the reader that they share; any other has its own `classify`.
 """
 
+import functools
 import re
+from collections.abc import Mapping
 
 from archive.descriptors import cpp, cuda, hip, opencl, sycl, triton, work_group
 from archive.descriptors.dialect import Dialect
 from archive.descriptors.live_code import LiveCode, live_code
-from archive.records import Cell
+from archive.records import Levels
 from archive.syntax import c_tokens
 from device_agents.languages import languages_in
 
@@ -18,12 +20,12 @@ AXES: dict[str, tuple[str, str, str, str]] = {
     "algorithm": ("direct", "fused", "one-pass", "blocked"),
     "parallelism": ("flat", "one-level", "two-level", "hierarchical"),
 }
-"""The fields of `Cell`, in order, each with a short label for its four levels."""
+"""The fields of `Levels`, in order, each with a short label for its four levels."""
 
 _LANGUAGES = {"cpp": cpp, "triton": triton, "cuda": cuda, "hip": hip, "sycl": sycl, "opencl": opencl}
 
 
-def classify(source: str) -> Cell:
+def classify(source: str) -> Levels:
     """The cell of a candidate in any language. Never raises: code that cannot be read is in the lowest cell.
 
     Comments, strings, names of variables and code that cannot run have no effect. Where a candidate has several
@@ -34,14 +36,23 @@ def classify(source: str) -> Cell:
         dialect = _dialect(source, code)
         cells = [triton.classify(code), *(work_group.cells(code, dialect) if dialect else [cpp.classify(code)])]
     except RecursionError:
-        return Cell(0, 0, 0)
-    return Cell(*(max(levels) for levels in zip(*cells, strict=True)))
+        return Levels(0, 0, 0)
+    return Levels(*(max(levels) for levels in zip(*cells, strict=True)))
 
 
-def describe_cell(cell: Cell, language: str) -> str:
+levels = functools.lru_cache(maxsize=512)(classify)
+"""`classify`, remembered: a candidate is placed several times on its way through the judge."""
+
+
+def meanings(language: str) -> Mapping[str, tuple[str, ...]]:
+    """For each parsed axis, what a kernel in `language` does to reach each level."""
+    return _LANGUAGES[language].LEVELS if language in _LANGUAGES else AXES
+
+
+def describe_cell(cell: Levels, language: str) -> str:
     """One line per axis, for a prompt, on what a kernel in `language` does to land in `cell`."""
-    meanings = _LANGUAGES[language].LEVELS if language in _LANGUAGES else AXES
-    return "\n".join(f"- {axis.capitalize()}: {meanings[axis][level]}." for axis, level in zip(AXES, cell, strict=True))
+    words = meanings(language)
+    return "\n".join(f"- {axis.capitalize()}: {words[axis][level]}." for axis, level in zip(AXES, cell, strict=True))
 
 
 def _dialect(source: str, code: LiveCode) -> Dialect | None:

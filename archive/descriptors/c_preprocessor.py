@@ -36,7 +36,7 @@ def parse_c(text: str, defines: Mapping[str, Any], restate: Callable[[list[str]]
     words: list[str] = []
     pragmas: dict[int, list[str]] = {}
     offset = 0
-    for token in restate(_Preprocessor(defines).run(c_tokens(text))):
+    for token in restate(_Preprocessor(defines, _without_attributes).run(c_tokens(text))):
         if token.startswith(_PRAGMA):
             pragmas.setdefault(offset, []).append(token.removeprefix(_PRAGMA))
         else:
@@ -45,12 +45,18 @@ def parse_c(text: str, defines: Mapping[str, Any], restate: Callable[[list[str]]
     return Unit(_parse(words), pragmas)
 
 
+def preprocess(text: str, defines: Mapping[str, Any]) -> list[str]:
+    """The tokens that the compiler would see, with each pragma as one."""
+    return _Preprocessor(defines, list).run(c_tokens(text))
+
+
 def _parse(words: list[str]) -> tree_sitter.Node:
     return tree_sitter.Parser(_CPP).parse(" ".join(words).encode("ascii", "replace")).root_node
 
 
 class _Preprocessor:
-    def __init__(self, defines: Mapping[str, Any]) -> None:
+    def __init__(self, defines: Mapping[str, Any], tidy: Callable[[list[str]], list[str]]) -> None:
+        self._tidy = tidy
         self._macros: dict[str, tuple[list[str] | None, list[str]]] = dict.fromkeys(_PREDEFINED, (None, ["1"]))
         for name, value in defines.items():
             self._macros[name] = (None, c_tokens(str(int(value) if isinstance(value, bool) else value)))
@@ -65,7 +71,7 @@ class _Preprocessor:
             if count % 2:
                 self._directive("".join(tokens[start + 1 : min(start + 2, end)]), tokens[start + 2 : end])
             elif self._is_active():
-                self._output += _without_attributes(self._expand(tokens[start:end], frozenset()))
+                self._output += self._tidy(self._expand(tokens[start:end], frozenset()))
             start = end + 1
         return self._output
 

@@ -7,7 +7,7 @@ from archive.descriptors.c_facts import Facts, Loop
 from archive.descriptors.c_flow import trace
 from archive.descriptors.c_preprocessor import parse_c
 from archive.descriptors.live_code import LiveCode
-from archive.records import Cell
+from archive.records import Levels
 
 LEVELS = {
     "memory": (
@@ -44,14 +44,14 @@ _SHARED_WORK = re.compile(
 )
 
 
-def classify(code: LiveCode) -> Cell:
+def classify(code: LiveCode) -> Levels:
     """The lowest cell if the candidate holds no C or C++."""
     if not (source := code.c_source):
-        return Cell(0, 0, 0)
+        return Levels(0, 0, 0)
     facts = trace(parse_c(source, code.params), code.attributes | set(code.texts))
     if code.attributes & {"Thread", "ThreadPoolExecutor"}:  # ctypes lets go of the GIL, so Python's threads are real
         facts.calls.add("std::thread")
-    return Cell(_memory(facts), _algorithm(facts), _parallelism(facts))
+    return Levels(_memory(facts), _algorithm(facts), _parallelism(facts))
 
 
 def _memory(facts: Facts) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from archive.descriptors.live_code import LiveCode, highest, known_value, walk
-from archive.records import Cell
+from archive.records import Levels
 
 LEVELS = {
     "memory": (
@@ -35,11 +35,11 @@ _DESCRIPTORS = {"make_tensor_descriptor", "TensorDescriptor", "from_tensor"}
 _NOT_ARITHMETIC = {"load", "store", "to", "cast", "broadcast_to", "reshape", "trans", "full", "zeros"}
 
 
-def classify(code: LiveCode) -> Cell:
+def classify(code: LiveCode) -> Levels:
     """The lowest cell if there is no Triton kernel."""
     kernels = [node for node in code.nodes if isinstance(node, ast.FunctionDef) and _is_jitted(node)]
     if not kernels:
-        return Cell(0, 0, 0)
+        return Levels(0, 0, 0)
     keywords = [node for node in code.nodes if isinstance(node, ast.keyword) and node.arg]
     constants = _constexpr_arguments(kernels, keywords, code.params)
     nodes = [node for kernel in kernels for node in walk(kernel, constants)]
@@ -52,7 +52,7 @@ def classify(code: LiveCode) -> Cell:
     modifiers = any(isinstance(node, ast.keyword) and node.arg == "cache_modifier" for node in nodes)
     pipelined = modifiers or any(isinstance(count, int) and count > 1 for count in stages)
     grid_axes = {_axis(node) for node in nodes if isinstance(node, ast.Call) and _called(node) == "program_id"}
-    return Cell(
+    return Levels(
         memory=highest(
             "arange" in calls,
             "make_block_ptr" in calls or any(map(_adds_an_axis, nodes)),

@@ -9,12 +9,12 @@ from archive.descriptors.dialect import Dialect, restate
 from archive.descriptors.kernel_facts import Kernel, KernelLoop
 from archive.descriptors.kernel_flow import launched_kernels
 from archive.descriptors.live_code import LiveCode, highest
-from archive.records import Cell
+from archive.records import Levels
 
 _REGISTER_BLOCK = 4  # sums of products
 
 
-def cells(code: LiveCode, dialect: Dialect) -> list[Cell]:
+def cells(code: LiveCode, dialect: Dialect) -> list[Levels]:
     """One for each kernel that is launched."""
     unit = parse_c(f"{dialect.prelude}\n{code.c_source}", code.params, restate)
     kernels = launched_kernels(unit, dialect, _entry_names(code))
@@ -32,12 +32,12 @@ def _entry_names(code: LiveCode) -> set[str]:
     return code.attributes | {text for text in code.texts if text not in exported}
 
 
-def _cell(kernel: Kernel) -> Cell:
+def _cell(kernel: Kernel) -> Levels:
     live = kernel.live()
     loops = kernel.loops
     blocked = any(_is_register_blocked(loop, live) for loop in loops)
     double_buffered = any(loop.cooperates and loop.staged & live for loop in loops)
-    return Cell(
+    return Levels(
         memory=highest(marks.WIDE in live, marks.TILE in live, blocked or double_buffered or marks.PIPELINE in live),
         algorithm=highest(
             len(live.intersection(kernel.operations.values())) > 1,

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from archive.descriptors import AXES, classify, describe_cell
-from archive.records import Cell
+from archive.records import Levels
 from device_agents.languages import LANGUAGES
 
 
@@ -199,6 +199,6 @@ def test_the_cost_is_bounded(source):
 
 @pytest.mark.parametrize("language", [*LANGUAGES, "another"])
 def test_every_level_has_its_own_words(language):
-    assert tuple(AXES) == Cell._fields
-    lines = {line for level in range(4) for line in describe_cell(Cell(level, level, level), language).splitlines()}
+    assert tuple(AXES) == Levels._fields
+    lines = {line for level in range(4) for line in describe_cell(Levels(level, level, level), language).splitlines()}
     assert len(lines) == 12
