@@ -5,25 +5,39 @@ import functools
 import random
 
 from archive.records import BEST, Attempt, Proposal, Waiting
+from archive.selection import Selector
 from archive.store import Store
 from device_agents.records import Device
+from evolve.config import SearchConfig
 from evolve.contest import OUR_OWN
 from evolve.engine import Engine
-from mutators.keyless import moves
+from mutators.bandit import Bandit
+from mutators.keyless import RULE, Climber, Move
 from mutators.parameters import mutate_parameters
 from mutators.rules import rewrites
 
 _MIGRANTS = 3  # the fastest from each other kind of device
+_REPLAYED = 256  # verdicts from which a restart rebuilds what was learnt
 
 
 class KeylessLane:
-    def __init__(self, store: Store, device: Device, language: str, engine: Engine, rng: random.Random) -> None:
+    def __init__(
+        self, store: Store, device: Device, language: str, engine: Engine, rng: random.Random, settings: SearchConfig
+    ) -> None:
         self._store, self._device, self._language, self._engine, self._rng = store, device, language, engine, rng
         self._rewrites = functools.lru_cache(maxsize=64)(
             lambda source: asyncio.ensure_future(engine.compute(rewrites, source, device))
         )
         self._migrants: list[Attempt] = []
         self._revision = -1
+        selector = Selector(settings.parameter_selection, store.grid.shape, rng, settings.islands)
+        self._climber = Climber(selector, Bandit(rng) if settings.bandit else None, rng)
+        for attempt in store.recent(_REPLAYED, language):
+            self.learn(attempt)
+
+    def learn(self, attempt: Attempt) -> None:
+        """Note a verdict in this language, whatever proposed it."""
+        self._climber.learn(attempt, self._store.attempt(attempt.parents[0]) if attempt.parents else None)
 
     def offer(self, proposal: Proposal) -> Waiting | None:
         """Store it, if it is new."""
@@ -46,7 +60,7 @@ class KeylessLane:
     async def rewrite(self, parent: Attempt, only_the_first: bool = False) -> Waiting | None:
         """The most promising of its rewrites that is new."""
         found = await asyncio.shield(self._rewrites(parent.source))
-        offers = (self.offer(Proposal(source, "rule", (parent.id,), note)) for note, source in found)
+        offers = (self.offer(Proposal(source, RULE, (parent.id,), note)) for note, source in found)
         return next(offers if only_the_first else filter(None, offers), None)
 
     async def propose(self) -> Waiting | None:
@@ -58,14 +72,19 @@ class KeylessLane:
             return None
         best = store.holders[BEST]
         leader = best if best.language == language else max(parents, key=lambda each: each.measurement.fitness or 0)
-        for mutator, parent in moves(leader, parents, self._rng):
-            if waiting := await (self.rewrite(parent) if mutator == "rule" else self._move_parameters(parent)):
+        for move in self._climber.moves(leader, parents):
+            if waiting := await (self.rewrite(move.parents[0]) if move.operator == RULE else self._vary(move)):
                 return waiting
         return None
 
     def _seeds(self) -> list[Attempt]:
         return [seed for seed in self._store.made_by("inductor") if seed.language == self._language]
 
-    async def _move_parameters(self, parent: Attempt) -> Waiting | None:
-        moved = await self._engine.compute(mutate_parameters, parent.source, random.Random(self._rng.random()))
-        return self.offer(Proposal(moved[1], "parameters", (parent.id,), moved[0])) if moved else None
+    async def _vary(self, move: Move) -> Waiting | None:
+        source, *mate = (parent.source for parent in move.parents)
+        rng = random.Random(self._rng.random())
+        moved = await self._engine.compute(mutate_parameters, source, rng, move.operator, *mate)
+        if moved is None:
+            return None
+        ids = tuple(parent.id for parent in move.parents)
+        return self.offer(Proposal(moved[1], "parameters", ids, moved[0], move.operator, move.island))

@@ -1,0 +1,70 @@
+"""Which way to move in the grid, from how recent moves between cells went, and from where it is empty or weak."""
+
+import collections
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from archive.records import Attempt, Cell
+from archive.selection.weights import moved, speed
+
+_HISTORY = 128
+_RECENCY = 0.97  # a move's weight, for each later move
+_NEARNESS = 0.5  # and for each step between its origin and the cell in question
+_DOUBT = 0.5  # the weight of an imagined move that changed nothing, so that a faint record says little
+_GAIN = math.log2(1.02)  # less is noise
+_REACH = 3
+_DOWNWARD_PULL = 0.5  # low levels are often empty because they are slow
+
+
+class _Move(NamedTuple):
+    origin: Cell
+    steps: list[tuple[int, int]]  # axis and sign
+    change: float  # doublings of speed, within -1 and 1
+
+
+class Gradient:
+    def __init__(self, shape: Sequence[int]) -> None:
+        self._shape = shape
+        self._moves: collections.deque[_Move] = collections.deque(maxlen=_HISTORY)
+
+    def observe(self, child: Attempt, parent: Attempt) -> None:
+        if parent.cell is None or child.cell is None or not (child.measurement.fitness and parent.measurement.fitness):
+            return
+        pairs = enumerate(zip(parent.cell, child.cell, strict=True))
+        if steps := [(axis, 1 if b > a else -1) for axis, (a, b) in pairs if a != b]:
+            change = math.log2(speed(child) / speed(parent))
+            self._moves.appendleft(_Move(parent.cell, steps, max(-1.0, min(change, 1.0))))
+
+    def at(self, cell: Cell, strengths: Mapping[Cell, float]) -> list[float]:
+        """For each axis, 0.4 F + 0.4 R + 0.2 E, or 0 where that points out of the grid.
+
+        F is the mean change in speed times the step's sign, R the rate of gains going up less that going down, and E
+        the pull of empty and weak cells. `strengths` has each filled cell's speed as a share of the best's.
+        """
+        tried: dict[tuple[int, int], float] = collections.defaultdict(float)
+        gains, changes = tried.copy(), tried.copy()
+        for age, move in enumerate(self._moves):
+            weight = _RECENCY**age * _NEARNESS ** sum(abs(a - b) for a, b in zip(cell, move.origin, strict=True))
+            for step in move.steps:
+                tried[step] += weight
+                gains[step] += weight * (move.change > _GAIN)
+                changes[step] += weight * move.change
+        slopes = []
+        for axis, levels in enumerate(self._shape):
+            up, down = (axis, 1), (axis, -1)
+            f = (changes[up] - changes[down]) / (tried[up] + tried[down] + _DOUBT)
+            r = gains[up] / (tried[up] + _DOUBT) - gains[down] / (tried[down] + _DOUBT)
+            slope = 0.4 * f + 0.4 * r + 0.2 * self._pull(cell, axis, strengths)
+            slopes.append(slope if 0 <= cell[axis] + (1 if slope > 0 else -1) < levels else 0.0)
+        return slopes
+
+    def _pull(self, cell: Cell, axis: int, strengths: Mapping[Cell, float]) -> float:
+        """Only nearby cells along the axis count, since a grid may be too large to visit."""
+        pull = total = 0.0
+        for steps in range(max(-_REACH, -cell[axis]), min(_REACH + 1, self._shape[axis] - cell[axis])):
+            if steps:
+                weakness = 1 - strengths.get(moved(cell, axis, steps), 0.0)
+                pull += weakness / steps * (1 if steps > 0 else _DOWNWARD_PULL)
+                total += 1 / abs(steps)
+        return pull / total if total else 0.0
