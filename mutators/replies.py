@@ -1,19 +1,20 @@
 """Turn a model's reply into a candidate file, or into a complaint that the model can act on."""
 
+import itertools
 import re
 from dataclasses import dataclass
 
 from device_agents.languages import clip, one_line
 from mutators.edits import Edit, Unusable, apply_edits
+from mutators.reply_asides import SUMMARY, is_idea, without_asides
 from mutators.reply_checks import check_candidate, defines_model, module_level_names, parse_or_none, unbound_names
-from mutators.reply_parts import Block, Parts, split_thought, take_apart
+from mutators.reply_parts import Block, Parts, is_marker, split_thought, take_apart
 from mutators.splicing import is_cpp, join_blocks, splice
 
 MAX_REPLY_CHARS = 2_000_000
 MAX_REPLY_LINES = 100_000
 _MAX_BLOCKS = 12
 
-_SUMMARY = re.compile(r"[ #*>_-]{0,8}summary[*_ ]{0,4}:[*_ ]{0,4}(.*)", re.I)
 _MODEL = re.compile(r"^[ \t]{0,16}(?:class ModelNew\b|ModelNew ?=)", re.MULTILINE)
 _CODE_START = re.compile(r'(?:import \w[\w.]*(?:$|,| as )|from [\w.]+ import |class \w+[(:]|@\w|[A-Z_]+ = |""")')
 _CPP_START = re.compile(r'#(?:include|define|pragma)\b|extern "C"|static |template ?<|constexpr |inline |using ')
@@ -40,7 +41,7 @@ def read_reply(text: str, parent_source: str | None, truncated: bool = False) ->
 
     Never raises. A reply past MAX_REPLY_CHARS or MAX_REPLY_LINES is refused unread, and a file may be at most 1 MB.
     """
-    if len(text) > MAX_REPLY_CHARS or max(text.count("\n"), text.count("\r")) > MAX_REPLY_LINES:
+    if _too_long(text):
         limit = f"{MAX_REPLY_CHARS:,} characters or {MAX_REPLY_LINES:,} lines"
         return Reading(None, complaint=f"The reply is longer than the limit of {limit}.")
     thought, answer = split_thought(_normalise(text))
@@ -58,14 +59,32 @@ def read_reply(text: str, parent_source: str | None, truncated: bool = False) ->
         )
 
 
+def prose_of(text: str) -> tuple[list[str], bool]:
+    """The lines of a reply's answer that are not code, and whether it offers a candidate. Never raises."""
+    answer = "" if _too_long(text) else split_thought(_normalise(text))[1]
+    try:
+        parts = take_apart(answer)
+    except Unusable:
+        return list(
+            itertools.takewhile(lambda line: not is_marker(line) and "```" not in line, answer.split("\n"))
+        ), True
+    if parts.blocks or parts.edits or not _MODEL.search(answer):
+        return parts.prose, bool(parts.edits) or _last_file(parts) is not None
+    code = {line for block in _unfenced_code(parts.prose) for line in block.text.split("\n")}
+    return [line for line in parts.prose if line not in code], True
+
+
+def _too_long(text: str) -> bool:
+    return len(text) > MAX_REPLY_CHARS or max(text.count("\n"), text.count("\r")) > MAX_REPLY_LINES
+
+
 def _normalise(text: str) -> str:
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _read(text: str, parent: str | None, truncated: bool) -> Reading:
     lines = text.strip("\n").split("\n")
-    # "Summary: word" is valid Python, so it must go before the rest is tried as a file.
-    bare = "\n".join(line for at, line in enumerate(lines) if 0 < at < len(lines) - 1 or not _is_summary(line))
+    bare = "\n".join(without_asides(lines))
     if not truncated and (tree := parse_or_none(bare)) and defines_model(tree):
         return Reading(check_candidate(bare.strip("\n") + "\n", parent), _note(lines, fallback=False))
 
@@ -82,10 +101,6 @@ def _read(text: str, parent: str | None, truncated: bool) -> Reading:
         if (source := _across_fences(lines)) is None:
             raise
         return Reading(check_candidate(source, parent), note)
-
-
-def _is_summary(line: str) -> bool:
-    return not line.startswith("#") and _SUMMARY.match(line) is not None
 
 
 def _source(parts: Parts, parent: str | None) -> str:
@@ -161,8 +176,13 @@ def _unfenced_code(lines: list[str]) -> list[Block]:
     start = next((at for at, line in enumerate(lines) if opening.match(line)), None)
     if start is None:
         return []
-    end = next((at for at in range(max(start, model or 0) + 1, len(lines)) if _SENTENCE.match(lines[at])), len(lines))
+    after = range(max(start, model or 0) + 1, len(lines))
+    end = next((at for at in after if _SENTENCE.match(lines[at]) or _is_outer_idea(lines[at])), len(lines))
     return [Block("\n".join(lines[start:end]).rstrip() + "\n", closed=False)]
+
+
+def _is_outer_idea(line: str) -> bool:
+    return not line.startswith((" ", "#")) and is_idea(line)
 
 
 def _across_fences(lines: list[str]) -> str | None:
@@ -175,8 +195,8 @@ def _across_fences(lines: list[str]) -> str | None:
 
 
 def _note(prose: list[str], fallback: bool) -> str:
-    summaries = [found[1] for line in prose if (found := _SUMMARY.match(line)) and found[1].strip()]
+    summaries = [found[1] for line in prose if (found := SUMMARY.match(line)) and found[1].strip()]
     if summaries:
         return one_line(summaries[-1], 200)
-    sentences = (line for line in prose if fallback and _SENTENCE.match(line) and not _SUMMARY.match(line))
-    return one_line(next(sentences, ""), 200)
+    sentences = (line for line in prose if fallback and _SENTENCE.match(line) and not SUMMARY.match(line))
+    return one_line(next(itertools.filterfalse(is_idea, sentences), ""), 200)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mutators.edits import Edit, Unusable
+from mutators.reply_asides import is_idea, without_asides
 
 _START = re.compile(r"(?:<{3,}|-{3,}) ?(?:SEARCH|ORIGINAL|FIND|OLD|HEAD)\b[ :>]*|<{7}|<search>", re.I)
 _DIVIDER = re.compile(r"={3,}(?: ?REPLACE[ =]*)?|(?:</search> ?)?<replace>", re.I)
@@ -116,6 +117,10 @@ def _unindent(line: str, width: int) -> str:
 
 
 def _add_block(parts: Parts, lines: list[str], tag: str, closed: bool) -> None:
+    if any(map(is_idea, lines)) and len(code := without_asides(lines)) < len(lines):
+        kept = set(code)
+        parts.prose += [line for line in lines if line not in kept]
+        lines = code
     filled = [line for line in lines if line.strip()]
     if not filled:
         return
@@ -156,7 +161,7 @@ def _end_of_bare_diff(lines: list[str], start: int) -> int:
         line = lines[at]
         if hunk := _HUNK.fullmatch(line.rstrip()):
             left = int(hunk[2] or 1) if hunk[1] else len(lines)
-        elif line[:1] not in " +-\\" or (not line and left <= 0):
+        elif line[:1] not in " +-\\" or (not line and left <= 0) or (line.startswith("- ") and is_idea(line)):
             return at
         elif line[:1] in " -":
             left -= 1
@@ -208,6 +213,8 @@ def _add_value(parts: Parts, value: Any, key: str) -> None:
         else:
             for name, item in named.items():
                 _add_value(parts, item, name)
+    elif isinstance(value, str) and key in ("idea", "ideas"):
+        parts.prose.append(value if is_idea(value) else f"Idea: {value}")
     elif isinstance(value, str) and key in _NOTE_KEYS:
         parts.prose.append(f"Summary: {value}")
     elif isinstance(value, str) and "\n" in value and not _add_json(parts, value):

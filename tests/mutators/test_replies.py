@@ -1,6 +1,7 @@
 import ast
 import difflib
 import json
+import re
 import textwrap
 import time
 
@@ -9,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from device_agents.languages import LANGUAGES
-from mutators.replies import read_reply
+from mutators.replies import Reading, prose_of, read_reply
+from mutators.reply_asides import ideas_in
 
 PARENT = LANGUAGES["cpp"].example
 OLD, NEW = "        y = torch.empty_like(x)", "        y = x.new_empty(x.shape)"
@@ -96,6 +98,30 @@ def test_every_shape_gives_the_same_file(shape):
     reading = read_reply(SHAPES[shape], PARENT)
     assert reading.complaint == ""
     assert ast.dump(ast.parse(reading.source)) == ast.dump(ast.parse(CHILD))
+
+
+IDEAS = ["Idea (1.3x): pack weights", "Idea: prefetching", "- **Idea (2x):** fuse, n = 4", "Ideas:\n- pack\tweights"]
+
+
+@pytest.mark.parametrize("idea", IDEAS)
+def test_ideas_beside_any_shape_change_neither_the_file_nor_the_note(idea):
+    for shape in (name for name in SHAPES if not re.search("JSON|thought|BOM", name)):
+        alone = read_reply(SHAPES[shape], PARENT)
+        for text in (f"{idea}\n{idea}\n\n{SHAPES[shape]}", f"{SHAPES[shape]}\n\n{idea}\n{idea}\n"):
+            assert read_reply(text, PARENT) == alone, shape
+            assert len(ideas_in(prose_of(text)[0], 3)) >= 2, shape
+
+
+@pytest.mark.parametrize("idea", IDEAS)
+@pytest.mark.parametrize("wrap", [str, block])
+def test_a_summary_and_ideas_at_the_ends_of_the_code_are_no_part_of_it(idea, wrap):
+    for text in (f"Summary: faster\n{idea}\n{CHILD}", f"{CHILD}{idea}\nSummary: faster\n"):
+        assert read_reply(wrap(text), PARENT) == Reading(CHILD, "faster")
+
+
+def test_ideas_in_comments_and_strings_stay():
+    child = f'# Idea: pack weights\n"""\nIdea (2x): fuse them\n"""\n{CHILD}# Idea: tile the rows\n'
+    assert read_reply(child, PARENT).source == read_reply(block(child), PARENT).source == child
 
 
 UNUSABLE = {
