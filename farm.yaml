@@ -8,7 +8,17 @@ llm:
   # api_base: http://127.0.0.1:8000/v1    # a local or self-hosted server
   # temperature: 0.8                      # default: the provider's
   # max_tokens: 16000                     # default: the provider's
-  # forecast_model: openai/my-small-model # default: the model above
+  # input_price: 0.5                      # dollars for a million tokens, for models that litellm has no price for
+  # output_price: 2
+  # models:                               # further models, which share the calls by what they yield
+  #   - openai/my-other-model             # takes api_base, temperature and max_tokens from above
+  #   - model: openai/my-large-model
+  #     api_base: http://127.0.0.1:8001/v1
+  #     input_price: 3
+  #     output_price: 15
+  # max_cost_usd: 20                      # over the whole campaign
+  # max_total_tokens: 5000000             # over the whole campaign, prompts and replies
+  # forecast_model: openai/my-small-model # default: the leading model
   timeout: 10m                            # for one call
   concurrency: 4                          # calls in flight
   forecast: true                          # forecast each proposal's speed, and measure the most promising first
@@ -18,10 +28,20 @@ search:
   # time: 30m                             # for one run
   # seed: 1
   # language: [cpp, opencl]               # also triton, cuda, hip, sycl; default: cpp on a processor, triton on a card
+  # axes: [memory, algorithm, launches]   # of the grid; [] is a single cell; default: the archive's
+  # selection: gradient                   # of a model's parents: uniform, fitness, islands or gradient
+  # parameter_selection: fitness          # the same, for parameter changes
+  # islands: 4
+  # bandit: true                          # share calls among operators and models by their yield
+  # tuning: 6                             # points tried on a promising template; 0 is off
+  # plans: true                           # keep a scored backlog of ideas
+  # guidance: true                        # evolve the prompts' advice
+  # bottlenecks: true                     # name a parent's bottleneck in its prompt
+  # lessons: true                         # true is your shared book, false is none; or a path
 
 judge:
-  timeout: 5m                             # for one candidate, build included
-  allow_library_only: false               # true accepts candidates with no kernel of their own
+  # timeout: 5m                           # for one candidate, build included
+  # allow_library_only: false             # true accepts candidates with no kernel of their own
   # memory_limit_gb: 8                    # for one candidate
   # threads: 4                            # for the baselines and the candidates alike
 

@@ -1,30 +1,28 @@
-"""`farm.yaml`: its keys, their defaults, and errors that name the line."""
+"""`farm.yaml`: its keys and their defaults."""
 
-import difflib
+import collections
+import contextlib
 import math
 import os
 import re
-import typing
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self, TypeVar
 
 import pydantic
-import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
+from archive.grid import Grid, axis_from
+from archive.selection import DEFAULT_FOR_PARAMETERS, STRATEGIES
 from device_agents.languages import LANGUAGES
 from device_agents.records import InputError
+from evolve.config_file import validated
 from evolve.sources import read_source
 
 DEFAULT_FILE = "farm.yaml"
 
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = r"(\d+(?:\.\d*)?|\.\d+)\s*(ms|s|m|h|d)\s*"
-_API_KEY = re.compile(r"api[-_ ]?key", re.IGNORECASE)
-_DEEPEST_KEY = 3  # agents[0].address
-
-_Location = tuple[str | int, ...]
 
 
 def parse_duration(text: str | float) -> float:
@@ -76,11 +74,46 @@ def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
     return Path((info.context or {}).get("folder", ""), os.path.expanduser(path))
 
 
+def _listed(given: Any) -> Any:
+    """A list, from a text with commas or from one entry alone."""
+    if isinstance(given, str):
+        return [part.strip() for part in given.split(",") if part.strip()]
+    return [given] if isinstance(given, dict) else given
+
+
+def _axis(spec: Any) -> Any:
+    axis_from(spec)
+    return spec
+
+
+def _fit_together(axes: tuple[Any, ...]) -> tuple[Any, ...]:
+    Grid(axes)
+    return axes
+
+
+def _strategy(given: Any) -> str:
+    if (name := str(given).strip().lower()) not in STRATEGIES:
+        raise ValueError(f"expected one of {', '.join(STRATEGIES)}")
+    return name
+
+
+def _switch_or_path(given: Any, info: ValidationInfo) -> bool | Path:
+    if isinstance(given, bool):
+        return given
+    if not isinstance(given, str | Path) or not str(given).strip():
+        raise ValueError("expected true, false or a path")
+    return {"true": True, "false": False}.get(str(given).lower(), _beside_the_file(Path(given), info))
+
+
 _Seconds = Annotated[float, BeforeValidator(_seconds)]
 _Integer = Annotated[int, BeforeValidator(_not_boolean)]
 _Count = Annotated[int, Field(gt=0), BeforeValidator(_not_boolean)]
 _Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_boolean)]
+_Amount = Annotated[_Number, Field(ge=0)]
 _Name = Annotated[str, Field(min_length=1)]
+_Strategy = Annotated[str, BeforeValidator(_strategy)]
+_Axis = Annotated[Any, AfterValidator(_axis)]
+_Axes = Annotated[tuple[_Axis, ...], BeforeValidator(_listed), AfterValidator(_fit_together)]
 
 
 class _Section(pydantic.BaseModel):
@@ -94,26 +127,102 @@ class _Section(pydantic.BaseModel):
         return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
 
 
-class LlmConfig(_Section):
-    """The model that proposes kernels and the one that forecasts them. `timeout` is in seconds, for one call."""
+class _ModelSettings(_Section):
+    """Prices are in dollars for a million tokens."""
+
+    api_base: _Name | None = None
+    temperature: _Amount | None = None
+    max_tokens: _Count | None = None
+    input_price: _Amount | None = None
+    output_price: _Amount | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _prices_come_in_pairs(self) -> Self:
+        if (self.input_price is None) != (self.output_price is None):
+            raise ValueError("give both input_price and output_price, or neither")
+        return self
+
+
+class ModelConfig(_ModelSettings):
+    """One of several models."""
+
+    model: _Name
+
+
+_Model = Annotated[ModelConfig, BeforeValidator(lambda v: {"model": v} if isinstance(v, str) else v)]
+
+
+class LlmConfig(_ModelSettings):
+    """The models that propose kernels and the one that forecasts them.
+
+    `model` leads, and is set whenever there is any. `timeout` is in seconds, for one call. The caps are a campaign's.
+    The prices are for the models that have none, in their entry or in litellm.
+    """
 
     model: _Name | None = None
-    api_base: _Name | None = None
-    temperature: Annotated[_Number, Field(ge=0)] | None = None
-    max_tokens: _Count | None = None
+    models: Annotated[tuple[_Model, ...], BeforeValidator(_listed)] = ()
     timeout: _Seconds = 600.0
     concurrency: _Count = 4
     forecast: bool = True
     forecast_model: _Name | None = None
+    max_cost_usd: Annotated[_Number, Field(gt=0)] | None = None
+    max_total_tokens: _Count | None = None
+
+    @pydantic.field_validator("models")
+    @classmethod
+    def _named_once(cls, models: tuple[ModelConfig, ...]) -> tuple[ModelConfig, ...]:
+        for name, count in collections.Counter(each.model for each in models).items():
+            if count > 1:
+                raise ValueError(f'the model "{name}" is listed twice')
+        return models
+
+    @pydantic.model_validator(mode="after")
+    def _the_first_leads(self) -> Self:
+        if self.model is None and self.models:
+            self.__dict__["model"] = self.models[0].model  # the section is frozen
+        return self
+
+    @property
+    def proposers(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(filter(None, (self.model, *(each.model for each in self.models)))))
+
+    def settings_of(self, name: str) -> ModelConfig:
+        """A model's entry in `models`, with this section's settings where it has none. Prices do not pass down."""
+        shared = self.model_dump(include={"api_base", "temperature", "max_tokens"})
+        own = next((each.model_dump(exclude_none=True) for each in self.models if each.model == name), {})
+        return ModelConfig(**{"model": name} | shared | own)
+
+    def only(self, name: str) -> Self:
+        """With `name` as the one model that proposes. If `models` lists it, its entry still holds."""
+        return self.model_copy(update={"model": name, "models": tuple(m for m in self.models if m.model == name)})
 
 
 class SearchConfig(_Section):
-    """`budget` is a campaign's total of judged candidates. `time` bounds one run, in seconds."""
+    """`budget` is a campaign's total of judged candidates. `time` bounds one run, in seconds.
+
+    `selection` is for a model's parents. `tuning` counts the points tried on a promising template. `lessons` is True
+    for the user's shared book, False for none at all, or a path that has been joined to the YAML file's folder.
+    """
 
     budget: _Count | None = None
     time: _Seconds | None = None
     seed: _Integer | None = None
     language: Annotated[tuple[str, ...], BeforeValidator(parse_languages)] = ()
+    axes: _Axes | None = None
+    selection: _Strategy = "gradient"
+    parameter_selection: _Strategy = DEFAULT_FOR_PARAMETERS
+    islands: Annotated[_Count, Field(le=64)] = 4
+    bandit: bool = True
+    tuning: Annotated[_Integer, Field(ge=0)] = 6
+    plans: bool = True
+    guidance: bool = True
+    bottlenecks: bool = True
+    lessons: Annotated[bool | Path, BeforeValidator(_switch_or_path)] = True
+
+    @property
+    def grid(self) -> Grid | None:
+        """None keeps the archive's grid, or the default for a new one."""
+        return None if self.axes is None else Grid(self.axes)
 
 
 class JudgeConfig(_Section):
@@ -156,103 +265,39 @@ class Config(_Section):
         """Where it was read from."""
         return self._file
 
+    def stored(self) -> dict[str, Any]:
+        """What the archive keeps of a run's settings. Addresses are left out, as they can hold credentials."""
+        addresses = {"api_base": True, "models": {"__all__": {"api_base"}}}
+        return self.model_dump(mode="json", exclude={"llm": addresses, "agents": True, "ray": True})
+
+    def resumed(self, stored: Mapping[str, Any]) -> "Config":
+        """With the search, judge and device of an earlier run, from its `stored()`, wherever this one sets none.
+
+        What is unknown or no longer valid is passed over. So are the axes, as the archive has its own grid.
+        """
+        search, judge = _filled(self.search, stored.get("search")), _filled(self.judge, stored.get("judge"))
+        device = _filled(self, {"device": stored.get("device")}).device
+        return self.model_copy(update={"search": search, "judge": judge, "device": device})
+
+
+_S = TypeVar("_S", bound=_Section)
+
+
+def _filled(section: _S, stored: Any) -> _S:
+    values = {}
+    for key in type(section).model_fields.keys() - section.model_fields_set - {"axes"}:
+        if isinstance(stored, Mapping) and key in stored:
+            with contextlib.suppress(pydantic.ValidationError):
+                values[key] = getattr(section.model_validate({key: stored[key]}), key)
+    return section.model_copy(update=values)
+
 
 def load_config(path: str | os.PathLike[str] | None) -> Config:
     """Read `path`; or with None, ./farm.yaml if it is there, else the defaults. Raises InputError, in one line."""
     if path is None and not os.path.lexists(DEFAULT_FILE):
         return Config()
     name = DEFAULT_FILE if path is None else os.fspath(path)
-    data, lines = _parse(read_source(name, "configuration"), name)
-    try:
-        file = Path(os.path.expanduser(name)).absolute()
-        config = Config.model_validate({} if data is None else data, context={"folder": file.parent})
-        config._file = file if file.is_file() else None  # a pipe cannot be read twice
-        return config
-    except pydantic.ValidationError as refusal:
-        # A misspelt key also shows as a missing one, and the misspelling is the better clue.
-        error = min(refusal.errors(), key=lambda e: (e["type"] == "missing", _line_of(e["loc"], lines)))
-        raise InputError(f"{name}, line {_line_of(error['loc'], lines)}: {_explain(error)}") from None
-
-
-def _parse(text: str, name: str) -> tuple[Any, dict[_Location, int]]:
-    """The file's data, and the line of each key. No error quotes the text, which might hold a secret."""
-    lines: dict[_Location, int] = {}
-    try:
-        _index(yaml.compose(text, yaml.SafeLoader), (), lines, name)
-        return yaml.safe_load(text), lines
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        problem = f"not valid YAML: {error.problem}"
-        if "\t" in "".join(text.split("\n")[line - 1 : line]):
-            problem = "YAML does not allow a tab here; use spaces"
-        raise InputError(f"{name}, line {line}: {problem}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"{name}: not valid YAML: {str(error).splitlines()[0]}") from None
-
-
-def _index(node: yaml.Node | None, location: _Location, lines: dict[_Location, int], name: str) -> None:
-    if len(location) >= _DEEPEST_KEY:
-        return
-    if isinstance(node, yaml.SequenceNode) and len(location) == 1:
-        for position, item in enumerate(node.value):
-            lines[*location, position] = item.start_mark.line + 1
-            _index(item, (*location, position), lines, name)
-    elif isinstance(node, yaml.MappingNode):
-        for key_node, value in node.value:
-            key, line = key_node.value if isinstance(key_node, yaml.ScalarNode) else "?", key_node.start_mark.line + 1
-            if _API_KEY.search(key):
-                raise InputError(
-                    f"{name}, line {line}: API keys do not belong in this file; remove it, and set the provider's"
-                    " environment variable, such as OPENAI_API_KEY or ANTHROPIC_API_KEY"
-                )
-            if first := lines.get((*location, key)):
-                raise InputError(f'{name}, line {line}: duplicate key "{key}"{_within(location)}; see line {first}')
-            lines[*location, key] = line
-            _index(value, (*location, key), lines, name)
-
-
-def _line_of(location: _Location, lines: Mapping[_Location, int]) -> int:
-    return next((lines[location[:end]] for end in range(len(location), 0, -1) if location[:end] in lines), 1)
-
-
-def _dotted(location: _Location) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
-
-
-def _within(location: _Location) -> str:
-    return f" in {_dotted(location)}" if location else ""
-
-
-def _keys(location: _Location) -> list[str]:
-    """The keys that the section at `location` takes; none if it is a plain value."""
-    kind: Any = Config
-    for part in location:
-        kind = typing.get_args(kind)[0] if isinstance(part, int) else kind.model_fields[part].annotation
-    return list(getattr(kind, "model_fields", ()))
-
-
-def _explain(error: Mapping[str, Any]) -> str:
-    location, kind, value = error["loc"], error["type"], error["input"]
-    if kind in ("extra_forbidden", "invalid_key"):
-        key, section = str(location[-1]), location[:-1]
-        return f'unknown key "{key}"{_within(section)}; {_suggest(key, section)}'
-    if kind == "missing":
-        return f'{_dotted(location[:-1])} needs the key "{location[-1]}"'
-    if kind == "model_type":
-        return f"{_dotted(location) or 'the file'} must hold `key: value` lines, for {', '.join(_keys(location))}"
-    if kind == "tuple_type":
-        return f'{_dotted(location)} must be a list, with "- " before each entry'
-    expected = "expected a path" if kind == "path_type" else error["msg"].removeprefix("Value error, ")
-    expected = re.sub(r", unable to .*|, got a .*", "", expected.replace("Input should be", "expected"))
-    got = "a list" if isinstance(value, list) else "a mapping" if isinstance(value, dict) else f"{value!r:.60}"
-    return f"{_dotted(location)}: {expected}; got {got}"
-
-
-def _suggest(key: str, section: _Location) -> str:
-    here = _keys(section)
-    homes = [name for name in Config.model_fields if key in _keys((name, 0) if name == "agents" else (name,))]
-    if close := difflib.get_close_matches(key.lower(), here, n=1, cutoff=0.8 if homes else 0.6):
-        return f'did you mean "{close[0]}"?'
-    if homes:
-        return f"it belongs under {' or '.join(homes)}"
-    return "it belongs at the top level" if key in Config.model_fields else f"the keys are {', '.join(here)}"
+    text, file = read_source(name, "configuration"), Path(os.path.expanduser(name)).absolute()
+    config = validated(Config, text, name, {"folder": file.parent})
+    config._file = file if file.is_file() else None  # a pipe cannot be read twice
+    return config

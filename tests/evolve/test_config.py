@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -93,6 +94,24 @@ def test_a_token_file_is_beside_the_yaml(tmp_path):
         ("llm:\n\tmodel: a\n", "line 2: YAML does not allow a tab"),
         ("llm: [\n", "line 2: not valid YAML"),
         ("llm: &a [*a]\n", "line 1: llm must hold"),
+        ("search:\n  selection: best\n", "line 2: search.selection: expected one of uniform, fitness, islands, gr"),
+        ("search:\n  tuning: -1\n", "line 2: search.tuning: expected greater than or equal to 0"),
+        ("search:\n  lessons: 3\n", "line 2: search.lessons: expected true, false or a path; got 3"),
+        ("search:\n  axes:\n    - memory\n    - lanches\n", "line 4: search.axes[1]: "),
+        ("search:\n  axes: memory, memory\n", 'line 2: search.axes: the axis "memory" is listed twice'),
+        ("search:\n  axes: 3\n", "line 2: search.axes must be a list"),
+        ("max_tokens: 5\n", 'line 1: unknown key "max_tokens"; it belongs under llm'),
+        ("llm:\n  max_cost: 5\n", 'line 2: unknown key "max_cost" in llm; did you mean "max_cost_usd"?'),
+        ("llm:\n  max_cost_usd: 0\n", "line 2: llm.max_cost_usd: expected greater than 0"),
+        ("llm:\n  input_price: 1\n", "line 1: llm: give both input_price and output_price, or neither"),
+        ("llm:\n  models: [a, b, a]\n", 'line 2: llm.models: the model "a" is listed twice'),
+        ("llm:\n  models:\n    - a\n    - 3\n", "line 4: llm.models[1] must hold `key: value` lines"),
+        ("llm:\n  models:\n    - a\n    - max_tokens: 3\n", 'line 4: llm.models[1] needs the key "model"'),
+        (
+            "llm:\n  models:\n    - model: a\n      temprature: 1\n",
+            'line 4: unknown key "temprature" in llm.models[0]; did you mean "temperature"?',
+        ),
+        ("llm:\n  models:\n    - model: a\n      api_key: b\n", "line 4: API keys do not belong"),
     ],
 )
 def test_a_mistake_gets_one_line(load, text, message):
@@ -107,3 +126,67 @@ def test_a_key_is_refused_and_not_echoed(load, text):
     with pytest.raises(InputError, match="environment") as refusal:
         load(text)
     assert "sk-secret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("axes", "names"),
+    [
+        ("", None),
+        ("[]", ()),
+        ("memory , launches", ("memory", "launches")),
+        ("[memory, {name: size, of: lines, edges: [10, 40]}]", ("memory", "size")),
+    ],
+)
+def test_axes(load, axes, names):
+    grid = load(f"search:\n  axes: {axes}\n").search.grid
+    assert (None if grid is None else grid.names) == names
+
+
+def test_lessons_are_a_switch_or_a_path_beside_the_yaml(load, tmp_path):
+    given = ("true", "no", "'False'", "books/l.db")
+    read = [load(f"search:\n  lessons: {each}\n").search.lessons for each in given]
+    assert read == [True, False, False, tmp_path / "books/l.db"]
+
+
+SEVERAL = """
+llm:
+  api_base: http://me:secret@127.0.0.1:1/v1
+  temperature: 0.5
+  models:
+    - small
+    - {model: large, api_base: "http://127.0.0.1:2/v1?key=secret", temperature: 0, input_price: 1, output_price: 2}
+agents: [{address: "127.0.0.1:3", token_file: secret}]
+ray: 127.0.0.1:4
+"""
+
+
+def test_the_first_model_leads_and_each_takes_the_settings_that_it_lacks(load):
+    llm = load(SEVERAL).llm
+    small, large = map(llm.settings_of, llm.proposers)
+    assert (llm.model, small.model, small.temperature, small.api_base) == ("small", "small", 0.5, llm.api_base)
+    assert (large.temperature, large.output_price) == (0, 2)
+    assert load("llm: {model: b, models: 'a, b, c'}").llm.proposers == ("b", "a", "c")
+    assert llm.only("other").proposers == ("other",) and llm.only("large").settings_of("large") == large
+
+
+def test_what_is_stored_holds_no_address(load):
+    stored = json.dumps(load(SEVERAL).stored())
+    assert "large" in stored and "secret" not in stored and "127.0.0.1" not in stored
+
+
+def test_a_stopped_campaign_keeps_its_settings_unless_the_file_sets_them(load):
+    first = load(
+        "search: {language: opencl, plans: false, bandit: false, lessons: l.db, axes: [memory]}\n"
+        "judge: {timeout: 7s, allow_library_only: true}\ndevice: cpu\nllm: {model: m}\n"
+    )
+    stored = json.loads(json.dumps(first.stored()))
+    again = load_config(SHIPPED).resumed(stored)
+    assert (again.judge, again.device, again.llm.model) == (first.judge, "cpu", None)
+    assert again.search.model_dump() == first.search.model_dump() | {"axes": None}
+    changed = load("search: {plans: true}\ndevice: cuda\n").resumed(stored)
+    assert (changed.search.plans, changed.search.bandit, changed.device) == (True, False, "cuda")
+
+
+@pytest.mark.parametrize("stored", [{}, {"search": None, "judge": 3}, {"search": {"gone": 1, "selection": "gone"}}])
+def test_stored_settings_of_another_version_are_passed_over(stored):
+    assert Config().resumed(stored).model_dump() == Config().model_dump()
