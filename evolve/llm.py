@@ -11,24 +11,30 @@ import random
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from device_agents.records import InfrastructureError
 from evolve.llm_endpoint import Endpoint, resolve
-from evolve.llm_failures import Outage, PromptRefused, diagnose
+from evolve.llm_failures import ModelOut, Outage, PromptRefused, diagnose
+from evolve.llm_prices import Price, likely_tokens, listed_prices
 
-__all__ = ["ModelClient", "PromptRefused", "Reply"]
+__all__ = ["ModelClient", "ModelOut", "PromptRefused", "Reply"]
 
 FIRST_WAIT_S = 0.5
 LONGEST_WAIT_S = 60.0
+_LOOK_AROUND_S = 0.25
+_SERVE_CLAUDE = ("bedrock", "vertex_ai", "azure_ai", "openrouter")
 
 _open_clients: "weakref.WeakSet[ModelClient]" = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
 class Reply:
-    """A model's answer. `raw` is the whole response as JSON, and `seconds` leaves out failed tries and waits."""
+    """A model's answer. `raw` is the whole response as JSON, and `seconds` leaves out failed tries and waits.
+
+    Tokens that the server did not count are estimated.
+    """
 
     text: str
     raw: str
@@ -43,7 +49,8 @@ class ModelClient:
     """Calls one model, from one event loop, any number of times at once.
 
     While calls fail for a reason that may pass, `outage` names it and `outage_since` is the `time.monotonic()` of
-    the first failure. `on_wait` gets a line for each wait.
+    the first failure. `on_wait` gets a line for each wait. Calls are costed at `price`, else at litellm's, else at
+    `default_price`.
     """
 
     def __init__(
@@ -54,9 +61,14 @@ class ModelClient:
         temperature: float | None = None,
         max_tokens: int | None = None,
         timeout_s: float = 600,
+        price: Price | None = None,
+        default_price: Price | None = None,
         on_wait: Callable[[str], None] = lambda line: None,
     ) -> None:
         self.model = model
+        self.price = self.highest_price = price or default_price  # settled by `start`
+        self._stated_price = price
+        self._open_calls = 0
         self.outage: str | None = None
         self.outage_since: float | None = None
         self._api_base = api_base
@@ -81,17 +93,42 @@ class ModelClient:
         """The address in use, without credentials. Known once `start` has returned."""
         return self._started().address
 
-    async def complete(self, messages: Sequence[Mapping[str, str]], *, patient: bool = True) -> Reply:
+    @property
+    def worth_asking(self) -> bool:
+        """In an outage, one call at a time finds out whether it is over, after each pause."""
+        return not self.outage or (not self._open_calls and time.monotonic() >= self._resume_at)
+
+    async def complete(
+        self,
+        messages: Sequence[Mapping[str, str]],
+        *,
+        patient: bool = True,
+        give_way: Callable[[], bool] = lambda: False,
+    ) -> Reply:
         """Send chat messages, and wait out any outage until the model answers or the task is cancelled.
 
         Raises PromptRefused when this prompt cannot pass, InputError for a wrong key, model or setting, and
-        InfrastructureError when the quota is used up, or at the first outage if not `patient`.
+        InfrastructureError when the quota is used up, or in any outage if not `patient`. A wait ends in ModelOut once
+        `give_way()`.
         """
+        if not patient and self.outage:
+            raise InfrastructureError(f"{self.model} at {self.address}: {self.outage}")
+        self._open_calls += 1
+        try:
+            return await self._persist(messages, patient, give_way)
+        finally:
+            self._open_calls -= 1
+
+    async def _persist(
+        self, messages: Sequence[Mapping[str, str]], patient: bool, give_way: Callable[[], bool]
+    ) -> Reply:
         endpoint = self._started()
         failures, retry_at = 0, 0.0
         while True:
             while (pause := max(self._resume_at, retry_at) - time.monotonic()) > 0:
-                await asyncio.sleep(pause * self._random.uniform(1.0, 1.1))
+                await asyncio.sleep(min(pause, _LOOK_AROUND_S) * self._random.uniform(1.0, 1.5))
+                if patient and give_way():
+                    raise ModelOut(f"{self.model} at {self.address} is not answering")
             began = time.monotonic()
             outcome = await self._try(endpoint, messages)
             if isinstance(outcome, Outage):
@@ -130,6 +167,9 @@ class ModelClient:
             # For a model with no price, litellm asks Ollama's default address, whatever address was given.
             entry = {"litellm_provider": endpoint.provider, "input_cost_per_token": 0.0, "output_cost_per_token": 0.0}
             litellm.model_cost.setdefault(self.model, entry)
+        listed = listed_prices(litellm.model_cost, endpoint.provider, endpoint.arguments["model"])
+        if listed and not self._stated_price:
+            self.price, self.highest_price = listed
         return endpoint
 
     def _started(self) -> Endpoint:
@@ -143,7 +183,7 @@ class ModelClient:
             # litellm's own time-out is per read, so a server that trickles bytes would never meet it.
             async with asyncio.timeout(self._timeout_s):
                 response = await _litellm().acompletion(
-                    messages=[{key: _encodable(value) for key, value in message.items()} for message in messages],
+                    messages=_as_sent(messages, endpoint),
                     timeout=self._timeout_s,
                     max_retries=0,
                     num_retries=0,
@@ -152,7 +192,16 @@ class ModelClient:
                 )
         except Exception as error:
             return diagnose(error, endpoint, self._has_answered)
-        return _read(response, endpoint, time.monotonic() - began)
+        reply = _read(response, endpoint, time.monotonic() - began)
+        return self._costed(reply, messages) if isinstance(reply, Reply) else reply
+
+    def _costed(self, reply: Reply, messages: Sequence[Mapping[str, str]]) -> Reply:
+        tokens_in = reply.tokens_in or likely_tokens(*(message["content"] for message in messages))
+        tokens_out = reply.tokens_out or min(likely_tokens(reply.text), int(self._settings.get("max_tokens", 10**9)))
+        cost_usd = reply.cost_usd  # litellm's, which knows of cached tokens
+        if self.price and (self._stated_price or not (cost_usd and reply.tokens_in and reply.tokens_out)):
+            cost_usd = self.price.of(tokens_in, tokens_out)
+        return replace(reply, tokens_in=tokens_in, tokens_out=tokens_out, cost_usd=cost_usd)
 
     def _back_off(self, outage: Outage, began: float, own_failures: int) -> float:
         """Pause every call, and return when the one that failed may try again."""
@@ -189,6 +238,15 @@ def _litellm() -> Any:
     return litellm
 
 
+def _as_sent(messages: Sequence[Mapping[str, str]], endpoint: Endpoint) -> list[dict[str, Any]]:
+    """Claude caches only a prefix that is marked. Other models need no mark, and their servers may refuse one."""
+    sent: list[dict[str, Any]] = [{key: _encodable(value) for key, value in message.items()} for message in messages]
+    is_claude = endpoint.provider in _SERVE_CLAUDE and "claude" in endpoint.model.lower()
+    if (is_claude or endpoint.provider == "anthropic") and sent[0]["role"] == "system":
+        sent[0]["content"] = [{"type": "text", "text": sent[0]["content"], "cache_control": {"type": "ephemeral"}}]
+    return sent
+
+
 def _read(response: Any, endpoint: Endpoint, seconds: float) -> Reply | Outage | PromptRefused:
     body = response.model_dump(warnings=False)
     if not body.get("choices"):
@@ -205,8 +263,8 @@ def _read(response: Any, endpoint: Endpoint, seconds: float) -> Reply | Outage |
         text=_encodable(text),
         raw=json.dumps(body, default=str),
         truncated=choice.get("finish_reason") == "length",
-        tokens_in=usage.get("prompt_tokens") or 0,
-        tokens_out=usage.get("completion_tokens") or 0,
+        tokens_in=max(usage.get("prompt_tokens") or 0, 0),
+        tokens_out=max(usage.get("completion_tokens") or 0, 0),
         cost_usd=response._hidden_params.get("response_cost") or None,
         seconds=seconds,
     )

@@ -27,6 +27,14 @@ class PromptRefused(Exception):
     """The server will not take this prompt, which is too long or was filtered. Other prompts may pass."""
 
 
+class ModelOut(Exception):
+    """This model is not answering, and another may be. Nothing is wrong with the prompt."""
+
+
+class QuotaSpent(InfrastructureError):
+    """The account has no quota or credit left for a model."""
+
+
 @dataclass(frozen=True)
 class Outage:
     """A failure that time may mend."""
@@ -46,7 +54,7 @@ def diagnose(error: Exception, endpoint: Endpoint, has_answered: bool) -> Outage
     server = f"the server at {endpoint.address}"
 
     if status == 402 or _NO_QUOTA.search(text):
-        return InfrastructureError(f'the quota for the model "{endpoint.model}" is used up; {server} said: {said}')
+        return QuotaSpent(f'the quota for the model "{endpoint.model}" is used up; {server} said: {said}')
     if status != 429 and (status == 413 or _BAD_PROMPT.search(f"{kinds} {text}")):
         return PromptRefused(f"{server} refused the prompt: {said}")
     if status in (401, 403) or _BAD_KEY.search(text):

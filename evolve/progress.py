@@ -26,8 +26,13 @@ def duration(seconds: float) -> str:
     )
 
 
+def dollars(amount: float) -> str:
+    """To the cent, or finer where cents would hide it."""
+    return f"${amount:,.2f}" if amount >= 0.1 else f"${amount:.5f}".rstrip("0").ljust(5, "0")
+
+
 def spend(summary: Summary) -> str:
-    money = f"${summary.cost_usd:.2f}" if summary.cost_usd is not None else "no price known"
+    money = dollars(summary.cost_usd) if summary.cost_usd is not None else "no price known"
     return f"{summary.llm_calls:,} calls, {summary.tokens:,} tokens, {money}" if summary.llm_calls else "no model calls"
 
 

@@ -13,10 +13,11 @@ from rich.table import Table
 from rich.text import Text
 
 from archive.summary import Best, Result, Summary
+from archive.yields import Yield
 from device_agents.baselines import LABELS
 from device_agents.languages import LANGUAGES
 from device_agents.records import Device, Measurement
-from evolve.progress import Progress, duration, printable, speedups, spend
+from evolve.progress import Progress, dollars, duration, printable, speedups, spend
 
 
 def _rows(rows: list[tuple[str, RenderableType]]) -> Table:
@@ -62,7 +63,36 @@ def _results_table(results: list[Result], most: int | None) -> Table:
     return table
 
 
-def summary_table(summary: Summary, most_results: int | None = None) -> RenderableType:
+def _yields_table(yields: list[Yield]) -> Table:
+    """The most rewarding first. Empty columns, such as the spend of a search with no model, are left out."""
+    rows = [
+        {
+            "operator": each.operator,
+            "model": each.model,
+            "calls": f"{each.calls:,}" if each.calls else "",
+            "tokens": f"{each.tokens:,}" if each.tokens else "",
+            "cost": "" if each.cost_usd is None else dollars(each.cost_usd),
+            **{name: f"{getattr(each, name):,}" for name in ("judged", "accepted", "elites", "bests")},
+            "reward": f"{each.reward:.2f}",
+        }
+        for each in sorted(yields, key=lambda each: (-each.reward, -each.judged))
+    ]
+    names = [name for name in rows[0] if any(row[name] for row in rows)]
+    table = Table(box=None, pad_edge=False, collapse_padding=True, header_style="dim")
+    for name in names:
+        is_text = name in ("operator", "model")
+        table.add_column(name, justify="left" if is_text else "right", no_wrap=name != "model", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(row[name])) for name in names))
+    return table
+
+
+def summary_table(summary: Summary) -> RenderableType:
+    standing = _standing(summary)
+    return Group(standing, "", _yields_table(summary.yields)) if summary.yields else standing
+
+
+def _standing(summary: Summary, most_results: int | None = None) -> RenderableType:
     several = len(summary.results) > 1
     rows: list[tuple[str, RenderableType]] = [] if several else [("task", summary.task), ("device", summary.device)]
     rows += _best_rows(summary.best) if summary.best and not several else []
@@ -155,5 +185,5 @@ class LiveView(Progress):
         line = f"{self._phase}  ·  {duration(elapsed)}" + (f" of {duration(self._time_s)}" if self._time_s else "")
         line += f"  ·  {judged:,} of {self._budget:,} candidates" if self._budget else ""
         parts: list[RenderableType] = [Text(line), ProgressBar(total=1, completed=done)]
-        parts += [summary_table(self._summary, most_results=12)] if self._summary else []
+        parts += [_standing(self._summary, most_results=12)] if self._summary else []
         return Panel(Group(*parts), title="kernelfarm", subtitle="Ctrl-C stops; the same command resumes", expand=True)

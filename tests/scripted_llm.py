@@ -32,13 +32,18 @@ def completion(content: str | None, finish_reason: str = "stop", **message: Any)
     return {"id": "chatcmpl-1", "object": "chat.completion", "created": 1, "choices": [choice], "usage": usage}
 
 
+def billed(content: str, tokens_in: int, tokens_out: int) -> dict[str, Any]:
+    usage = {"prompt_tokens": tokens_in, "completion_tokens": tokens_out, "total_tokens": tokens_in + tokens_out}
+    return completion(content) | {"usage": usage}
+
+
 def error(status: int, message: str = "", code: str | None = None, headers: dict[str, str] | None = None) -> Response:
     body = {"error": {"message": message or HTTPStatus(status).phrase, "type": code or "error", "code": code}}
     return Response(status, body, headers or {})
 
 
 def operation_of(messages: Messages) -> str:
-    """What a prompt asks for: "mutate", "rewrite", "crossover", "repair", "retry", "forecast", or "" for others."""
+    """What a prompt asks for: the word after "Operation:", such as "mutate" or "forecast", or "" if it has none."""
     last = next((message["content"] for message in reversed(messages) if message["role"] == "user"), "")
     found = re.search(r"^Operation: (\w+)", str(last), re.MULTILINE)
     return found[1] if found else ""

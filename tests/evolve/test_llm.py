@@ -13,6 +13,7 @@ import pytest
 from device_agents.records import InfrastructureError, InputError
 from evolve import llm
 from evolve.llm import ModelClient, PromptRefused
+from evolve.llm_prices import Price
 from tests.scripted_llm import Response, ScriptedLLM, completion, error
 
 HELLO = [{"role": "user", "content": "Operation: mutate"}]
@@ -77,6 +78,61 @@ def test_a_local_server_needs_no_key_or_provider(model, sent):
 def test_a_priced_model_has_a_cost():
     with ScriptedLLM(in_turn("ok")) as server:
         assert ask(server, "gpt-4o").cost_usd > 0
+
+
+def test_a_stated_price_comes_before_litellms_and_a_default_after():
+    with ScriptedLLM(lambda operation, messages: "ok") as server:
+        listed = ask(server, "gpt-4o").cost_usd
+        assert ask(server, "gpt-4o", default_price=Price(0, 0)).cost_usd == listed
+        assert ask(server, "gpt-4o", price=Price(1000, 5000)).cost_usd == pytest.approx(0.2)
+        assert ask(server, "local", default_price=Price(1000, 5000)).cost_usd == pytest.approx(0.2)
+        assert ask(server, "local", default_price=Price(0, 0)).cost_usd == 0
+
+
+@pytest.mark.parametrize("usage", [None, {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}])
+def test_what_the_server_does_not_count_is_estimated(usage):
+    with ScriptedLLM(in_turn(completion("x" * 3000) | {"usage": usage})) as server:
+        reply = ask(server, "gpt-4o")
+    assert (reply.tokens_in, reply.tokens_out) == (6, 1000) and reply.cost_usd > 0
+
+
+ANTHROPIC_REPLY = {"id": "1", "type": "message", "role": "assistant", "model": "local", "stop_reason": "end_turn"}
+ANTHROPIC_REPLY |= {"content": [{"type": "text", "text": "ok"}], "usage": {"input_tokens": 1, "output_tokens": 1}}
+MARKED = [{"type": "text", "text": "The rules.", "cache_control": {"type": "ephemeral"}}]
+
+
+@pytest.mark.parametrize(
+    ("model", "reply", "system"),
+    [
+        ("anthropic/claude-sonnet-4-5", ANTHROPIC_REPLY, MARKED),
+        ("openrouter/anthropic/claude-sonnet-4.5", "ok", MARKED),
+        ("openrouter/openai/gpt-4o", "ok", "The rules."),
+        ("hosted_vllm/claude-distilled", "ok", "The rules."),
+        ("gpt-4o", "ok", "The rules."),
+    ],
+)
+def test_the_system_message_is_marked_for_caching_only_where_that_is_needed(model, reply, system):
+    with ScriptedLLM(in_turn(reply)) as server:
+        client = ModelClient(model, api_base=server.url)
+        use(client, lambda: client.complete([{"role": "system", "content": "The rules."}, *HELLO]))
+    [request] = server.requests
+    assert request.get("system", request["messages"][0]["content"]) == system
+    assert json.dumps(request).count("cache_control") == (system is MARKED)
+
+
+def test_cached_tokens_are_counted_and_cost_less():
+    def reply(**usage):
+        return ANTHROPIC_REPLY | {
+            "model": "claude-sonnet-4-5",
+            "usage": {"input_tokens": 1, "output_tokens": 9} | usage,
+        }
+
+    answers = reply(cache_read_input_tokens=5000), reply(input_tokens=5001), reply(cache_creation_input_tokens=5000)
+    with ScriptedLLM(in_turn(*answers)) as server:
+        client = ModelClient("anthropic/claude-sonnet-4-5", api_base=server.url)
+        read, plain, written = (use(client, lambda: client.complete(HELLO)) for _ in answers)
+    assert read.tokens_in == plain.tokens_in == written.tokens_in == 5001
+    assert read.cost_usd < plain.cost_usd < written.cost_usd <= client.highest_price.of(5001, 9)
 
 
 @pytest.mark.parametrize(
@@ -316,10 +372,8 @@ assert "FROM_DOTENV" not in os.environ
 def test_litellm_is_silent_stays_on_the_named_host_and_works_in_one_thread_after_another(tmp_path):
     (tmp_path / ".env").write_text("FROM_DOTENV=1\n")
     ollama = {"model": "local", "message": {"role": "assistant", "content": "ok"}, "done": True}
-    anthropic = {"id": "1", "type": "message", "role": "assistant", "model": "local", "stop_reason": "end_turn"}
-    anthropic |= {"content": [{"type": "text", "text": "ok"}], "usage": {"input_tokens": 1, "output_tokens": 1}}
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LITELLM")}
-    with ScriptedLLM(in_turn(503, "ok", completion("ok") | {"usage": None}, ollama, anthropic)) as server:
+    with ScriptedLLM(in_turn(503, "ok", completion("ok") | {"usage": None}, ollama, ANTHROPIC_REPLY)) as server:
         command = [sys.executable, "-c", QUIET_PROGRAM, server.url]
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
