@@ -49,9 +49,8 @@ _LOST_AFTER = 100  # results, after which a request with no answer is no longer 
 _BONUS = 1.5
 _RETIRED = "retired; "
 
-_LABEL = re.compile(
-    rf"(?:# )?{LEAD}(?:edit ?\d?[:.]? )?(?:(?:replace|new) )?[\"<]?([a-z]+)(?: guidance)?[*_`\" ]*", re.I
-)
+_PREAMBLE = re.compile(rf"^{LEAD}(?:region|edit ?\d?)[*_]{{0,2}}:[*_]{{0,2}}", re.I)
+_LABEL = re.compile(rf"(?:# )?{LEAD}(?:(?:replace|edit|new) )?[\"<]?([a-z]+)(?: guidance)?[*_`\" ]*", re.I)
 
 
 @dataclass(frozen=True)
@@ -175,7 +174,7 @@ def _labelled(answer: str) -> dict[str, str]:
     said: dict[str, str] = {}
     name = ""
     for line in answer.replace('{"', '\n"').replace('", "', '"\n"').splitlines():
-        head, colon, rest = line[: 4 * MOST_REGION_CHARS].removeprefix("REGION:").partition(":")
+        head, colon, rest = _PREAMBLE.sub("", line[: 4 * MOST_REGION_CHARS]).partition(":")
         label = _LABEL.fullmatch(head.rstrip(">")) if len(head) < 60 else None
         known = label and (label[1].lower() in FIRST or SUMMARY.match(f"{label[1]}:"))
         if label and (known or colon):

@@ -1,5 +1,6 @@
 """What the tests of plans and guidance share."""
 
+import functools
 import itertools
 import sqlite3
 
@@ -19,10 +20,17 @@ PROBLEM = Problem(
 _IDS = itertools.count()
 
 
-def empty_rows(table):
+@functools.cache
+def _empty_archive():
     db = Database(sqlite3.connect(":memory:"), execute_plugins=False)
     migrations.migrate(db, "memory")
-    return Rows(db, table, task="t", device="d", language="cpp")
+    return db.conn
+
+
+def empty_rows(table):
+    copy = sqlite3.connect(":memory:")
+    _empty_archive().backup(copy)
+    return Rows(Database(copy, execute_plugins=False), table, task="t", device="d", language="cpp")
 
 
 def attempt(speedup, mutator="mutation", message="", **fields):
