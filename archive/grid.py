@@ -9,7 +9,7 @@ from typing import Any
 from archive.axes import Axis, axis_from
 from archive.descriptors import AXES, figures, levels, meanings
 from archive.records import Cell, Levels
-from device_agents.records import Measurement
+from device_agents.records import InputError, Measurement
 
 __all__ = ["DEFAULT_GRID", "Axis", "Grid", "axis_from", "levels"]
 
@@ -79,13 +79,11 @@ class Grid:
 
     @classmethod
     def from_json(cls, text: str) -> "Grid":
+        """An archive's grid. Raises InputError if it is damaged, or is from a release with other figures."""
         try:
-            axes = json.loads(text)
-        except (RecursionError, TypeError):
-            axes = None
-        if not isinstance(axes, list):
-            raise ValueError("a grid is a list of axes")
-        return cls(axes)
+            return cls(json.loads(text))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise InputError(f"the archive's grid cannot be read, and may need a newer kernelfarm: {error}") from None
 
 
 def _aim(axis: Axis, level: int, language: str) -> str:

@@ -9,10 +9,10 @@ import re
 from collections.abc import Mapping
 
 from archive.descriptors import cpp, cuda, hip, opencl, sycl, triton, work_group
+from archive.descriptors.c_preprocessor import tokens_of
 from archive.descriptors.dialect import Dialect
 from archive.descriptors.live_code import LiveCode, live_code
 from archive.records import Levels
-from archive.syntax import c_tokens
 from device_agents.languages import languages_in
 
 AXES: dict[str, tuple[str, str, str, str]] = {
@@ -60,5 +60,5 @@ def _dialect(source: str, code: LiveCode) -> Dialect | None:
     text = code.c_source
     names = [*languages_in(source), *["cuda"] * ("__global__" in text)] if text else []
     dialects = [dialect for name in names if (dialect := getattr(_LANGUAGES.get(name), "DIALECT", None))]
-    tokens = " ".join(c_tokens(text)) if dialects else ""
+    tokens = " ".join(tokens_of(text)) if dialects else ""
     return next((dialect for dialect in dialects if re.search(dialect.sign, tokens)), None)

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from tree_sitter import Node
 
 Kind = Literal["integer", "pointer", "scalar", "vector", "auto"]
+_RANK: dict[Kind, int] = {"integer": 0, "auto": 1, "scalar": 2, "vector": 3, "pointer": 4}  # a result takes the highest
 
 
 class Value(NamedTuple):
@@ -65,17 +66,17 @@ class Facts:
 
 def combine(label: str, operands: list[Value], multiplies: bool = False) -> Value:
     """The result of the operation called `label`."""
-    kinds = {operand.kind for operand in operands}
-    order: tuple[Kind, ...] = ("pointer", "vector", "scalar", "auto", "integer")
-    product = next((operand.product for operand in operands if operand.product), None)
-    factors = [operand for operand in operands if operand.loaded]
-    if multiplies and len(factors) > 1 and factors[0].sources != factors[1].sources:
+    kind: Kind = operands[0].kind if operands else "auto"
+    sources: frozenset[Variable] = frozenset()
+    product, clamped = None, label.endswith(("min", "?"))
+    for operand in operands:  # in one pass, since this runs for every operator in the source
+        if _RANK[operand.kind] > _RANK[kind]:
+            kind = operand.kind
+        sources |= operand.sources
+        product, clamped = product or operand.product, clamped or operand.clamped
+    factors = [operand for operand in operands if operand.loaded] if multiplies else []
+    if len(factors) > 1 and factors[0].sources != factors[1].sources:
         ways = {factor.loaded for factor in factors[:2]}
         product = "broadcast" if len(ways) == 2 else "scalar" if ways == {"scalar"} else product
-    return Value(
-        kind=next((kind for kind in order if kind in kinds), "auto"),
-        shape=hash((label, *sorted(operand.shape for operand in operands))),
-        sources=frozenset().union(*(operand.sources for operand in operands)),
-        product=product,
-        clamped=label.endswith(("min", "?")) or any(operand.clamped for operand in operands),
-    )
+    shape = hash((label, *sorted([operand.shape for operand in operands])))
+    return Value(kind, shape, sources, product=product, clamped=clamped)

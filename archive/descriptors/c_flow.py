@@ -14,6 +14,7 @@ from archive.descriptors.c_preprocessor import Unit
 _MAX_STEPS = 40_000
 _MAX_INLINED = 4  # calls of one function from one loop; the rest are taken to do the same
 UNKNOWN_LENGTH = 1024
+_NOTHING = Value()
 
 _VECTOR_TYPE = re.compile(r"\b(__m\d+[a-z]*|Vectorized\w*|kf :: vec|vec|sv\w+_t|\w+\d+x\d+_t|\w*simd)\b")
 _INTEGER_TYPE = re.compile(r"\b(u?int\d*(_t)?|long|short|unsigned|s?size_t|ptrdiff_t|bool|char|__mmask\d+)\b")
@@ -45,6 +46,19 @@ def trace(unit: Unit, entry_names: Collection[str]) -> Facts:
     return walker.facts
 
 
+class _Scope(ChainMap[str, Variable]):
+    """Variables by name. ChainMap's own look-up goes through the blocks twice, and raises in each that it misses."""
+
+    def get(self, name: str) -> Variable | None:  # type: ignore[override]
+        for block in self.maps:
+            if name in block:
+                return block[name]
+        return None
+
+    def __contains__(self, name: object) -> bool:
+        return self.get(str(name)) is not None
+
+
 class Walker:
     """`visit` dispatches to the method that is named after the node's type."""
 
@@ -52,7 +66,7 @@ class Walker:
         self.facts = Facts()
         self.functions: dict[str, list[Node]] = defaultdict(list)
         self._pragmas = unit.pragmas
-        self._scope: ChainMap[str, Variable] = ChainMap()
+        self._scope = _Scope()
         self._aliases: dict[str, Kind] = {}
         self._loops = [Loop(depth=0)]
         self._stack: list[Node] = []
@@ -68,15 +82,15 @@ class Walker:
         self.facts.sweeps = max(self.facts.sweeps, sweeps)
 
     def visit(self, node: Node | None) -> Value:
-        if node is None or node.type in _SKIPPED:
-            return Value()
+        if node is None or (name := node.type) in _SKIPPED:
+            return _NOTHING
         self._steps += 1
         if self._steps > _MAX_STEPS:
             raise TooLongError
-        if node.type.endswith("statement"):
+        if name.endswith("statement"):
             self.facts.pragmas += self._pragmas.get(node.start_byte, ())
-        rule: Callable[[Node], Value | None] = getattr(self, f"_{node.type}", self._children)
-        return rule(node) or Value()
+        rule: Callable[[Node], Value | None] = getattr(self, "_" + name, self._children)
+        return rule(node) or _NOTHING
 
     def _children(self, node: Node) -> Value:
         values = [self.visit(part) for part in node.named_children]
@@ -180,7 +194,8 @@ class Walker:
         if (variable := self._scope.get(name)) is None:
             return Value(function=self.functions[name][0]) if name in self.functions else Value("integer")
         self._uses(variable.kind)
-        return variable.value._replace(kind=variable.kind, sources=variable.value.sources | {variable})
+        value = variable.value
+        return Value(variable.kind, value.shape, value.sources | {variable}, *value[3:])  # `_replace` is slow
 
     def _uses(self, kind: Kind) -> None:
         if kind == "vector" and self._stack:

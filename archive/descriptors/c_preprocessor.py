@@ -1,7 +1,8 @@
 """Enough of the C preprocessor to see the code that the compiler would: macros, conditionals and pragmas."""
 
+import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,9 @@ _MAX_EXPANDED_TOKENS = 50_000
 _PRAGMA = "#pragma "
 _CPP = tree_sitter.Language(tree_sitter_cpp.language())
 
+tokens_of = functools.lru_cache(maxsize=32)(c_tokens)
+"""Children that differ only in PARAMS share their tokens, so the list must not be changed."""
+
 
 @dataclass(frozen=True)
 class Unit:
@@ -28,26 +32,28 @@ class Unit:
     pragmas: dict[int, list[str]]
 
 
-def parse_c(text: str, defines: Mapping[str, Any], restate: Callable[[list[str]], list[str]] = list) -> Unit:
-    """Preprocess and parse C or C++. Includes are skipped, and what cannot be parsed becomes error nodes.
+def preprocess(text: str, defines: Mapping[str, Any]) -> list[str]:
+    """The tokens that the compiler would see, with each pragma as one. Includes are skipped."""
+    return _Preprocessor(defines, list).run(tokens_of(text))
 
-    `restate` turns the preprocessed tokens of a dialect into those of C++.
-    """
+
+def plain_tokens(text: str, defines: Mapping[str, Any]) -> list[str]:
+    """Like `preprocess`, without the attributes that trip the parser."""
+    return _Preprocessor(defines, _without_attributes).run(tokens_of(text))
+
+
+def parse_tokens(tokens: Iterable[str]) -> Unit:
+    """What cannot be parsed as C++ becomes error nodes."""
     words: list[str] = []
     pragmas: dict[int, list[str]] = {}
     offset = 0
-    for token in restate(_Preprocessor(defines, _without_attributes).run(c_tokens(text))):
+    for token in tokens:
         if token.startswith(_PRAGMA):
             pragmas.setdefault(offset, []).append(token.removeprefix(_PRAGMA))
         else:
             words.append(token)
             offset += len(token) + 1
     return Unit(_parse(words), pragmas)
-
-
-def preprocess(text: str, defines: Mapping[str, Any]) -> list[str]:
-    """The tokens that the compiler would see, with each pragma as one."""
-    return _Preprocessor(defines, list).run(c_tokens(text))
 
 
 def _parse(words: list[str]) -> tree_sitter.Node:

@@ -1,11 +1,12 @@
 """The descriptor rules for C and C++ on a processor."""
 
+import functools
 import re
 from collections.abc import Iterable
 
 from archive.descriptors.c_facts import Facts, Loop
 from archive.descriptors.c_flow import trace
-from archive.descriptors.c_preprocessor import parse_c
+from archive.descriptors.c_preprocessor import parse_tokens, plain_tokens
 from archive.descriptors.live_code import LiveCode
 from archive.records import Levels
 
@@ -48,8 +49,16 @@ def classify(code: LiveCode) -> Levels:
     """The lowest cell if the candidate holds no C or C++."""
     if not (source := code.c_source):
         return Levels(0, 0, 0)
-    facts = trace(parse_c(source, code.params), code.attributes | set(code.texts))
-    if code.attributes & {"Thread", "ThreadPoolExecutor"}:  # ctypes lets go of the GIL, so Python's threads are real
+    tokens = tuple(plain_tokens(source, code.params))
+    entries = frozenset(tokens) & {*code.attributes, *code.texts}
+    return _levels(tokens, entries, bool(code.attributes & {"Thread", "ThreadPoolExecutor"}))
+
+
+@functools.lru_cache(maxsize=64)
+def _levels(tokens: tuple[str, ...], entries: frozenset[str], python_threads: bool) -> Levels:
+    """Remembered, since a child that differs only in its Python or its comments gives the compiler the same tokens."""
+    facts = trace(parse_tokens(tokens), entries)
+    if python_threads:  # ctypes lets go of the GIL, so they are real
         facts.calls.add("std::thread")
     return Levels(_memory(facts), _algorithm(facts), _parallelism(facts))
 

@@ -1,7 +1,7 @@
 """The numbers that an axis can be cut from: read from a candidate's source, or from its measurement."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from archive.descriptors.counting import declared_parameters, logical_lines
@@ -16,7 +16,7 @@ def _number(value: object) -> float | None:
 
 
 def _over_kernels(worst: Callable[[list[float]], float], key: str, kernels: Any) -> float | None:
-    records: Iterable[Any] = kernels.values() if isinstance(kernels, dict) else kernels or ()
+    records = kernels.values() if isinstance(kernels, dict) else kernels if isinstance(kernels, list) else ()
     values = [value for each in records if isinstance(each, dict) and (value := _number(each.get(key))) is not None]
     return worst(values) if values else None
 

@@ -4,7 +4,7 @@ import ast
 import contextlib
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,8 @@ _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
+_LEAVES = (ast.Name, ast.Constant)
+_BRANCHES = (ast.If, ast.IfExp)
 
 
 @dataclass
@@ -59,15 +61,28 @@ def walk(node: ast.AST, params: Mapping[str, Any]) -> Iterator[ast.AST]:
     while pending:
         node = pending.pop()
         yield node
-        children: Iterable[ast.AST]
-        if isinstance(node, ast.If | ast.IfExp) and (test := known_value(node.test, params)) is not None:
+        if isinstance(node, _LEAVES):
+            continue
+        children: Sequence[ast.AST]
+        if isinstance(node, _BRANCHES) and (test := known_value(node.test, params)) is not None:
             taken = node.body if test else node.orelse
             children = taken if isinstance(taken, list) else [taken]
         elif isinstance(node, ast.JoinedStr):
             children = [part for part in node.values if isinstance(part, ast.FormattedValue)]
         else:
-            children = ast.iter_child_nodes(node)
-        pending += reversed([child for child in children if not is_docstring(child)])
+            children = _children(node)
+        pending += [child for child in reversed(children) if type(child) is not ast.Expr or not is_docstring(child)]
+
+
+def _children(node: ast.AST) -> list[ast.AST]:
+    """A quicker `ast.iter_child_nodes`, which leaves out the nodes for `+`, `Load` and their kin."""
+    found: list[ast.AST] = []
+    for value in map(vars(node).get, node._fields):
+        if isinstance(value, list):
+            found += [item for item in value if isinstance(item, ast.AST)]
+        elif isinstance(value, ast.AST) and value._fields:
+            found.append(value)
+    return found
 
 
 def known_value(node: ast.expr, params: Mapping[str, Any]) -> Any:

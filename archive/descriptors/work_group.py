@@ -4,7 +4,7 @@ import ast
 
 from archive.descriptors import kernel_facts as marks
 from archive.descriptors.c_facts import Variable
-from archive.descriptors.c_preprocessor import parse_c
+from archive.descriptors.c_preprocessor import parse_tokens, plain_tokens
 from archive.descriptors.dialect import Dialect, restate
 from archive.descriptors.kernel_facts import Kernel, KernelLoop
 from archive.descriptors.kernel_flow import launched_kernels
@@ -16,7 +16,7 @@ _REGISTER_BLOCK = 4  # sums of products
 
 def cells(code: LiveCode, dialect: Dialect) -> list[Levels]:
     """One for each kernel that is launched."""
-    unit = parse_c(f"{dialect.prelude}\n{code.c_source}", code.params, restate)
+    unit = parse_tokens(restate(plain_tokens(f"{dialect.prelude}\n{code.c_source}", code.params)))
     kernels = launched_kernels(unit, dialect, _entry_names(code))
     if not kernels and any(isinstance(node, ast.Name) and node.id == "getattr" for node in code.nodes):
         kernels = launched_kernels(unit, dialect, None)  # the name is worked out at run time

@@ -202,3 +202,13 @@ def test_every_level_has_its_own_words(language):
     assert tuple(AXES) == Levels._fields
     lines = {line for level in range(4) for line in describe_cell(Levels(level, level, level), language).splitlines()}
     assert len(lines) == 12
+
+
+def test_candidates_that_share_their_c_are_still_told_apart_by_their_python():
+    source = cpp(COPY, 'extern "C" void other(float* x) { __builtin_prefetch(x); }')
+    variants = [
+        source,
+        source.replace("lib.run", "lib.other"),
+        source.replace("lib.run(", "threading.Thread(lib.run, "),
+    ]
+    assert list(map(classify, variants)) == [(0, 0, 0), (3, 0, 0), (0, 0, 1)]
