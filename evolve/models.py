@@ -67,7 +67,9 @@ class Models:
 
     @property
     def forecaster(self) -> str | None:
-        return (self._config.forecast_model or self.available()[0]) if self._config.forecast else None
+        """The one named for it, or else the first that is answering."""
+        first = min(self._funded, key=lambda name: self._clients[name].outage is not None)
+        return (self._config.forecast_model or first) if self._config.forecast else None
 
     @property
     def outage(self) -> str | None:
