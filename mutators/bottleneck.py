@@ -19,7 +19,7 @@ NAMES = (
 )  # fmt: skip
 MAX_FINDING_CHARS = 600
 
-_AT_ROOFLINE = 0.85
+_AT_ROOFLINE, _PAST_ROOFLINE = 0.85, 1.15
 _WORTH_NAMING = 0.2  # of a call's time
 _LAUNCH_MS = 0.005  # about the least that a launch from Python costs
 _LOW_OCCUPANCY = 0.25
@@ -42,8 +42,8 @@ _ADVICE = {
     "that stay in cache, and read and write in the order of memory.",
     "arithmetic": "Do fewer operations, or keep the units fuller: more independent accumulators, more reuse of each "
     "loaded value from registers, and operands blocked to stay in cache.",
-    "at-roofline": "Expect small gains from tuning. A large one needs less work or fewer bytes, though the roofline is "
-    "measured with PyTorch's operators, and a very good kernel can pass it.",
+    "at-roofline": "A large gain probably needs less work or fewer bytes. The roofline is only what PyTorch's "
+    "operators reach here, though, and a very good kernel can pass it.",
 }
 
 
@@ -108,11 +108,12 @@ def _on_a_processor(seen: Evidence) -> Iterator[_Suspect]:
     if (spilling := seen.code("spilling")) >= 0.3 and seen.spots("spilling"):
         spot = seen.spots("spilling")[0]
         finding = (
-            f"{spilling:.0%} of its work is in code that keeps vectors on the stack. The hottest{_at(spot, ', at ', ',')}"
-            f" stores and reloads {spot.spills} of them for every {spot.arithmetic} vector operations."
+            f"{spilling:.0%} of its work is in code that keeps vectors on the stack. The hottest"
+            f"{_at(spot, ', in the loop at ', ',')} stores and reloads {spot.spills} of them"
+            f" for every {spot.arithmetic} arithmetic instructions."
         )
         yield _Suspect(0.5 * spilling, "register-spills", finding)
-    faults, system, copying = seen.figure("page_faults"), seen.code("system"), seen.code("memcpy")
+    faults, system, copying = seen.figure("page_faults"), seen.code("system"), seen.code("libc")
     if faults >= 100 and system >= 0.25:
         finding = (
             f"Each call takes {faults:.0f} page faults, from writing to newly allocated memory, and {system:.0%} of its"
@@ -129,7 +130,11 @@ def _at(spot: Spot, before: str, after: str = "") -> str:
 
 
 def _places(seen: Evidence, kind: str) -> str:
-    places = [_at(spot, f"{spot.share:.0%} at ") for spot in seen.spots(kind)[:2] if spot.line and spot.share >= 0.05]
+    places = [
+        _at(spot, f"{spot.share:.0%} in the loop at ")
+        for spot in seen.spots(kind)[:2]
+        if spot.line and spot.share >= 0.05
+    ]
     return f": {' and '.join(places)}" if places else ""
 
 
@@ -174,13 +179,22 @@ def _from_the_roofline(seen: Evidence) -> _Suspect | None:
         finding = f"By the reference's count of operations it does {info.flops / seen.latency_ms / 1e6:.3g} GFLOP/s"
     else:
         finding = f"It moves the task's inputs and outputs at {info.bytes_moved / seen.latency_ms / 1e6:.3g} GB/s"
-    finding += f", which is {share:.0%} of the roofline."
-    name = "at-roofline" if share >= _AT_ROOFLINE else "arithmetic" if seen.compute_bound else "memory-traffic"
-    for spot in seen.spots("vector")[:1]:
-        if spot.share >= 0.15:
-            counts = f"{spot.arithmetic} vector operations to {spot.accesses} memory accesses"
-            finding += f" {spot.share:.0%} of its work is in one stretch of code{_at(spot, ' around ')}, with {counts}."
-        # The roofline counts only matrix products, so it takes a chain of exp and its kin for a copy.
-        if name == "memory-traffic" and spot.share >= 0.3 and spot.arithmetic >= max(12, 4 * spot.accesses):
-            name = "arithmetic"
-    return _Suspect(1.0, name, finding)
+    finding += f", which is {share:.0%} of the roofline"
+    spots = seen.spots("vector")
+    if seen.compute_bound and share > _PAST_ROOFLINE:
+        name, finding = "arithmetic", f"{finding}, so that is no bound for it."
+    elif share >= _AT_ROOFLINE:
+        name, finding = "at-roofline", f"{finding}."
+    elif seen.compute_bound:
+        name, finding = "arithmetic", f"{finding}."
+    else:
+        dense = sum(spot.share for spot in spots if spot.arithmetic >= max(10, 3 * spot.accesses))
+        name = "arithmetic" if dense >= 0.3 else "memory-traffic"
+        finding += ", a bound that counts no element-wise arithmetic."
+    places = [
+        f"{spot.share:.0%} in vector code{_at(spot, ' in the loop at ')}, whose hottest stretch has "
+        f"{spot.arithmetic} arithmetic instructions to {spot.accesses} memory accesses"
+        for spot in spots[:2]
+        if spot.share >= 0.2
+    ]
+    return _Suspect(1.0, name, finding + (f" Its work is {'; and '.join(places)}." if places else ""))

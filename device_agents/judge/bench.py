@@ -44,6 +44,7 @@ class Contestant:
     call_s: float = 0.0  # the latest call, or batch of calls
     load_s: float = 0.0
     may_build: bool = True
+    profile: dict[str, Any] | None = None  # the evidence of where its time goes, once that has been asked for
 
     def call(self, name: str, **arguments: Any) -> Any:
         if self.trusted:

@@ -14,6 +14,8 @@ from device_agents.sandbox import wire
 SIMULATOR = "KERNELFARM_OPENCL_SIMULATOR"  # the variable that names its library, to a worker that is to use it
 _SANITIZE = ["-fsanitize=address", "-g1", "-O1", "-fno-omit-frame-pointer"]
 
+sources: dict[str, tuple[list[str], dict[str, str]]] = {}  # by library: its C++ lines, and the remarks by line
+
 
 def install(channel: socket.socket, sanitize: bool = False) -> None:
     core.builders.append(functools.partial(_build, channel, os.getcwd(), sanitize))
@@ -33,4 +35,7 @@ def _build(
     suffix = own_code.HOST_CODE if language == "sycl" else ".so"
     with tempfile.NamedTemporaryFile(suffix=suffix, dir=scratch, delete=False) as file:
         file.write(base64.b64decode(reply["binary"]))
+    if language == "cpp":
+        lines = order["unit"].partition('#line 1 "kernel.cpp"\n')[2].split("\n")
+        sources[file.name] = lines, reply["facts"].get("remarks", {})
     return file.name, reply["facts"]

@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+from device_agents.judge import remarks
 from device_agents.native import COMPILERS, core, cpp, icpx
 from device_agents.sandbox import role
 
@@ -18,14 +19,19 @@ def serve(channel: socket.socket) -> None:
 class Compiler:
     def identity(self, language: str) -> str | None:
         """None if the toolchain is missing. OpenCL has one for each device, and its builds say which is missing."""
-        return COMPILERS[language].identity() if language == "opencl" or COMPILERS[language].version() else None
+        if language != "opencl" and not COMPILERS[language].version():
+            return None
+        return COMPILERS[language].identity() + (str(remarks.flags()) if language == "cpp" else "")
 
     def compile(self, language: str, order: core.Order, header: str | None) -> dict[str, Any]:
         """The binary and the facts about it, or the compiler's complaint."""
         try:
             folder = Path.cwd()
-            if header:
-                binary, facts = (cpp.compile if language == "cpp" else icpx.compile)(order, folder, header)
+            if language == "cpp":
+                binary, _ = cpp.compile(order | {"flags": [*remarks.flags(), *order["flags"]]}, folder, header)
+                facts: dict[str, Any] = {"remarks": remarks.read(folder)}
+            elif header:
+                binary, facts = icpx.compile(order, folder, header)
             else:
                 binary, facts = COMPILERS[language].compile(order, folder)
         except core.CompileError as error:
@@ -39,7 +45,7 @@ class Compiler:
         if language == "sycl":
             return _precompile_sycl(header)
         Path(header).write_text(cpp.recipe(torch_headers)[0])
-        command = [cpp.compiler() or "g++", *cpp.recipe(torch_headers)[1], "-x", "c++-header", header]
+        command = [cpp.compiler() or "g++", *cpp.recipe(torch_headers)[1], *remarks.LINES, "-x", "c++-header", header]
         if subprocess.run([*command, "-o", f"{header}.gch"], capture_output=True, check=False).returncode:
             Path(f"{header}.gch").unlink(missing_ok=True)
 

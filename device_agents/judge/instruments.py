@@ -4,18 +4,24 @@ its folder, so it is cut down to a few names and numbers, and can never make a c
 import contextlib
 import itertools
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from device_agents.devices.tools import Counters, Tool
 from device_agents.judge import runtimes
-from device_agents.judge.bench import Bench
+from device_agents.judge.bench import Bench, Contestant
 from device_agents.records import Reason
+from device_agents.sandbox import placement
 from device_agents.sandbox.children import Allowance
 from device_agents.sandbox.role import Finding
 
 _MOST = 32  # kernels, and counters of each
 _RESOURCES = ("registers", "shared_bytes", "spills")
+_MOST_PARTS = 8  # of each kind, in a breakdown
+_SPOT_WORDS = ("kind", "text", "calls", "remark")
+_SPOT_NUMBERS = ("share", "line", "arithmetic", "accesses", "spills")
+_PATIENCE_S = 10.0
 
 
 def _words(text: object, limit: int = 120) -> str:
@@ -34,6 +40,52 @@ def resource_use(reported: object) -> list[dict[str, Any]]:
         if isinstance(item, dict)
     ]
     return list({tuple(kernel.values()): kernel for kernel in kernels}.values())[:_MOST]
+
+
+def _figures(reported: object, names: Sequence[str] = ()) -> dict[str, float]:
+    """Those of `names`, or else the first few."""
+    table = reported if isinstance(reported, dict) else {}
+    return {
+        _words(name, 60): round(table[name], 3)
+        for name in names or itertools.islice(table, _MOST_PARTS)
+        if _number(table.get(name))
+    }
+
+
+def breakdown(bench: Bench, subject: Contestant, latency_ms: float) -> dict[str, Any]:
+    """Evidence of its `launches`, and its `profile`. Gathered once for each worker, and empty after any failure."""
+    if subject.profile is None:
+        subject.profile = {}
+        # Watched, compiled code runs eagerly, so that what was seen would not be what was timed.
+        if not re.search(r"torch\.compile\b|import .*\bcompile\b|torch\.jit\.|CUDAGraph", subject.source):
+            with contextlib.suppress(Finding):
+                subject.profile = cut_down(_watch(bench, subject, latency_ms))
+    return subject.profile
+
+
+def _watch(bench: Bench, subject: Contestant, latency_ms: float) -> object:
+    allowance = Allowance(_PATIENCE_S + 5e-3 * latency_ms)
+    with bench.lock, bench.workshop.timing(), placement.beside_main_threads():
+        subject.may_build = False  # a build would wait for others that are now frozen
+        try:
+            subject.child.call("profile", allowance, latency_ms=latency_ms)
+        finally:
+            subject.may_build = True
+    with bench.lock if subject.trusted else contextlib.nullcontext(), bench.workshop.using():  # baselines are shared
+        return subject.child.call("profile_report", allowance)
+
+
+def cut_down(reported: object) -> dict[str, Any]:
+    if not isinstance(reported, dict) or not _number(reported.get("launches")):
+        return {}
+    found: dict[str, Any] = {key: _figures(reported.get(key)) for key in ("own", "library", "code")}
+    found["spots"] = [
+        {key: _words(spot[key]) for key in _SPOT_WORDS if key in spot} | _figures(spot, _SPOT_NUMBERS)
+        for spot in (reported["spots"][:_MOST_PARTS] if isinstance(reported.get("spots"), list) else [])
+        if isinstance(spot, dict)
+    ]
+    figures = _figures(reported, ("other", "busy_threads", "page_faults"))
+    return {"launches": int(reported["launches"]), "profile": {k: v for k, v in found.items() if v} | figures}
 
 
 def profile(bench: Bench, source: str, timeout_s: float) -> tuple[Counters, str]:

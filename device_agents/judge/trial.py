@@ -52,6 +52,7 @@ class Trial:
             if job.depth is Depth.CONFIRM:
                 sanitize = sanitizers.sanitize if bench.workshop.backend.HOST_MEMORY else instruments.sanitize
                 evidence["sanitizer"] = sanitize(bench, subject.source, job.timeout_s)
+            evidence |= instruments.breakdown(bench, subject, timed.evidence["raw_latency_ms"])
             if job.profile:
                 counters, why_none = instruments.profile(bench, subject.source, job.timeout_s)
                 evidence |= {"counters": counters} if counters else {}

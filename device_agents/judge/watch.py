@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from device_agents.judge import own_code
 from device_agents.judge.tensors import GUARD_BYTES, GUARD_VALUE, dtype_name
 
-_UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
-_LIBRARIES = {"aten", "prims", "mkl", "mkldnn", "mkldnn_prepacked", "onednn", "quantized", "_quantized", "profiler"}
+UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+LIBRARIES = {"aten", "prims", "mkl", "mkldnn", "mkldnn_prepacked", "onednn", "quantized", "_quantized", "profiler"}
 _MARGINS = {True: GUARD_BYTES + 64, False: GUARD_BYTES + 512}  # aligned as the host's allocator does, or a card's
 _MAX_RECORDED = 20_000
 _NUMPY_MAKERS = {name: getattr(numpy, name) for name in ("empty", "empty_like", "zeros", "zeros_like")}
@@ -86,7 +86,7 @@ class Watch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.namespace not in _LIBRARIES:
+        if func.namespace not in LIBRARIES:
             # The candidate's own operator, which may itself only call the library.
             key = torch._C._dispatch_key_parse(self._device.upper())
             with self:
@@ -96,7 +96,7 @@ class Watch(TorchDispatchMode):
             if (args[1].numel() if isinstance(args[1], torch.Tensor) else math.prod(args[1])) > x.numel():
                 x.set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
         result = func(*args, **kwargs)
-        uninitialised = func.overloadpacket.__name__ in _UNINITIALISED
+        uninitialised = func.overloadpacket.__name__ in UNINITIALISED
         makes_new = not any(item.alias_info for item in func._schema.returns)
         if makes_new and len(self._blocks) < _MAX_RECORDED:
             given = {x.untyped_storage().data_ptr() for x in _tensors((args, kwargs)) if x.layout is torch.strided}

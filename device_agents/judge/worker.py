@@ -20,6 +20,7 @@ import torch
 from device_agents import triton_offline
 from device_agents.devices import BACKENDS
 from device_agents.judge import build_client, canary, own_code, taskfile, tensors, triton_launches
+from device_agents.judge.profiler import Profile
 from device_agents.judge.watch import Watch
 from device_agents.judge.weights import match_weights
 from device_agents.native import core
@@ -240,6 +241,13 @@ class Worker:
 
     def resource_use(self) -> list[dict[str, Any]]:
         return [*({"name": name} | use for name, use in core.kernels.items()), *self._triton_kernels]
+
+    def profile(self, latency_ms: float) -> None:
+        self._results = []
+        self._profile = Profile(lambda: self._model(*self._arguments[0]), self._backend, latency_ms)
+
+    def profile_report(self) -> dict[str, Any]:
+        return self._profile.report(self._scratch)
 
     def rest(self) -> None:
         """Let go of all that checking and timing hold."""
