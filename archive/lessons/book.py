@@ -104,8 +104,7 @@ class LessonBook:
 
     def _flush(self) -> None:
         def write(db: sqlite3.Connection) -> list[Lesson]:
-            for trial in self._waiting:
-                measured.count(db, trial)
+            measured.count(db, self._waiting)
             return []
 
         if self._waiting and self._use("write", write) is not None:

@@ -8,6 +8,7 @@ import hashlib
 import json
 import math
 import sqlite3
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,8 +43,14 @@ def _score(tried: int, rejected: int, log_gain: float, reason: str) -> float:
     return mean if abs(mean) > _NOISE else 0.0
 
 
-def count(db: sqlite3.Connection, trial: Trial) -> None:
-    """Add a try to its change and its finding, unless it has been counted."""
+def count(db: sqlite3.Connection, trials: Iterable[Trial]) -> None:
+    """Add each try to its change and its finding, unless it has been counted."""
+    db.create_function("score", 4, _score)
+    for trial in trials:
+        _count(db, trial)
+
+
+def _count(db: sqlite3.Connection, trial: Trial) -> None:
     problem, traits = trial.problem, traits_of(trial.problem.task.source)
     device = one_line(problem.device.kind)
     identity = [problem.language, device, trial.bottleneck, trial.note.casefold().rstrip(". ")]
@@ -70,7 +77,6 @@ def count(db: sqlite3.Connection, trial: Trial) -> None:
     if not trial.reason or (earlier and trial.reason in _SLIPS):
         values["reason"] = earlier
     add("findings", "subject", "change", "bottleneck")
-    db.create_function("score", 4, _score)
     counts = """tried = tried + 1, rejected = rejected + :rejected, log_gain = log_gain + :log_gain,
         score = score(tried + 1, rejected + :rejected, log_gain + :log_gain, :reason)"""
     run(f"UPDATE changes SET {counts}, reason = :reason, traits = traits & :traits WHERE number = :change")

@@ -19,11 +19,15 @@ _REPEAT = 0.8  # what is left of a family's weight after each lesson about it, s
 
 @dataclass(frozen=True)
 class Starter:
-    """It fits a task that has all the traits of one entry in `when` (or any task, if none) and no trait of `unless`."""
+    """It fits a task that has all the traits of one entry in `when`, and no trait of `unless`.
+
+    With no `when` it fits any task under one of its bottlenecks, or under all of them if `always`.
+    """
 
     lesson: Lesson
     when: tuple[frozenset[str], ...]
     unless: frozenset[str]
+    always: bool
     on: str | None  # "cpu" or "card"
 
     def worth(self, traits: frozenset[str], bottleneck: str | None, told: Counter[str]) -> tuple[float, str]:
@@ -32,7 +36,7 @@ class Starter:
         if self.unless & traits:
             return 0, ""
         if not self.when:
-            return (2 * bonus if self.lesson.bottlenecks else 1) * _REPEAT ** told[""], ""
+            return (2 * bonus or self.always) * _REPEAT ** told[""], ""
         fits = [(0.0, "")]
         for entry in filter(traits.issuperset, self.when):
             chief = max(sorted(entry), key=WEIGHTS.__getitem__)
@@ -54,7 +58,8 @@ def starters(language: str) -> tuple[Starter, ...]:
         when = [each.split("+") for each in entry.get("when", ())]
         traits = tuple(dict.fromkeys(name for each in when for name in each))
         lesson = Lesson(" ".join(entry["text"].split()), language, tuple(entry.get("bottlenecks", ())), traits)
-        found.append(Starter(lesson, tuple(map(frozenset, when)), frozenset(entry.get("unless", ())), entry["on"]))
+        unless = frozenset(entry.get("unless", ()))
+        found.append(Starter(lesson, tuple(map(frozenset, when)), unless, entry.get("always", False), entry["on"]))
     return tuple(found)
 
 

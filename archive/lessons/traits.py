@@ -62,17 +62,22 @@ def traits_of(source: str) -> frozenset[str]:
         for alias in node.names
     }
     found: set[str] = set()
+    rooted = False
     for function in ast.walk(tree):
         if not isinstance(function, ast.FunctionDef) or function.name in _INPUT_MAKERS:
             continue
         for node in ast.walk(function):
             if isinstance(node, ast.Call):
-                found.update(_of_call(node, _operator(node.func, imported)))
+                operator = _operator(node.func, imported)
+                found.update(_of_call(node, operator))
+                rooted |= operator in ("sqrt", "rsqrt")
             elif isinstance(node, ast.BinOp | ast.AugAssign) and function.name != "__init__":
                 if isinstance(node.op, ast.MatMult):
                     found.add("matmul")
                 elif isinstance(node.op, _ARITHMETIC):
                     found.add("elementwise")
+    if rooted and "reduction" in found:  # a norm that is spelt out
+        found.add("norm")
     return frozenset(found)
 
 
