@@ -140,7 +140,9 @@ def _places(seen: Evidence, kind: str) -> str:
 
 def _on_a_card(seen: Evidence) -> Iterator[_Suspect]:
     name, kernel, counters = seen.main_kernel()
-    own = sum(seen.own.values()) if seen.own else 1 - sum(seen.library.values())
+    if not name:
+        return
+    own = seen.own.get(name, 1 - sum(seen.library.values()))
     memory, compute = _counter(counters, "gpu__dram_throughput"), _counter(counters, "sm__throughput")
     if max(memory, compute) >= 0.6:
         finding = f"{name} runs at {memory:.0%} of the memory's peak throughput and {compute:.0%} of the cores'."
@@ -197,4 +199,8 @@ def _from_the_roofline(seen: Evidence) -> _Suspect | None:
         for spot in spots[:2]
         if spot.share >= 0.2
     ]
+    cycles, instructions, misses = (seen.count(event) for event in ("cycles", "instructions", "cache-misses"))
+    if cycles and instructions:
+        missed = f", and misses the cache {1000 * misses / instructions:.2g} times in 1,000" if misses else ""
+        finding += f" It runs {instructions / cycles:.2g} instructions a cycle{missed}."
     return _Suspect(1.0, name, finding + (f" Its work is {'; and '.join(places)}." if places else ""))

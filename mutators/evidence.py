@@ -70,6 +70,11 @@ class Evidence:
     def figure(self, name: str) -> float:
         return number(self._profile.get(name))
 
+    def count(self, event: str) -> float:
+        """A processor's hardware counter. perf may add a modifier to its name, as in `cycles:u`."""
+        counters = _table(_table(self._all.get("counters")).get("the whole call"))
+        return sum(number(value) for name, value in counters.items() if str(name).partition(":")[0] == event)
+
     def code(self, kind: str) -> float:
         """The share of the threads' work that was sampled in this kind of code."""
         return _share(_table(self._profile.get("code")).get(kind))

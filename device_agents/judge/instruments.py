@@ -6,11 +6,12 @@ import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from device_agents.devices.tools import Counters, Tool
-from device_agents.judge import runtimes
+from device_agents.judge import occupancy, runtimes
 from device_agents.judge.bench import Bench, Contestant
+from device_agents.languages.targets import TARGETS
 from device_agents.records import Reason
 from device_agents.sandbox import placement
 from device_agents.sandbox.children import Allowance
@@ -32,13 +33,16 @@ def _number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 1e18
 
 
-def resource_use(reported: object) -> list[dict[str, Any]]:
-    """Each kernel's name and resources, once. A figure that its compiler does not give is None."""
-    kernels = [
-        {"name": _words(item.get("name"))} | {k: int(item[k]) if _number(item.get(k)) else None for k in _RESOURCES}
-        for item in (reported if isinstance(reported, list) else [])
-        if isinstance(item, dict)
-    ]
+def resource_use(reported: object, target: str = "") -> list[dict[str, Any]]:
+    """Each kernel's name, resources and occupancy on `target`, once. A figure that is not known is None."""
+    kernels = []
+    for item in reported if isinstance(reported, list) else []:
+        if isinstance(item, dict):
+            use: dict[str, Any] = {k: int(item[k]) if _number(item.get(k)) else None for k in _RESOURCES}
+            figures = [item.get(key) for key in ("registers", "shared_bytes", "threads")]
+            known = target in TARGETS and all(type(value) is int and _number(value) for value in figures)
+            use["occupancy"] = occupancy.theoretical(TARGETS[target], *cast(list[int], figures)) if known else None
+            kernels.append({"name": _words(item.get("name"))} | use)
     return list({tuple(kernel.values()): kernel for kernel in kernels}.values())[:_MOST]
 
 
@@ -52,14 +56,15 @@ def _figures(reported: object, names: Sequence[str] = ()) -> dict[str, float]:
     }
 
 
-def breakdown(bench: Bench, subject: Contestant, latency_ms: float) -> dict[str, Any]:
+def breakdown(bench: Bench, subject: Contestant, latency_ms: float, own_kernel: bool) -> dict[str, Any]:
     """Evidence of its `launches`, and its `profile`. Gathered once for each worker, and empty after any failure."""
     if subject.profile is None:
         subject.profile = {}
-        # Watched, compiled code runs eagerly, so that what was seen would not be what was timed.
-        if not re.search(r"torch\.compile\b|import .*\bcompile\b|torch\.jit\.|CUDAGraph", subject.source):
-            with contextlib.suppress(Finding):
-                subject.profile = cut_down(_watch(bench, subject, latency_ms))
+        try:
+            subject.profile = cut_down(_watch(bench, subject, latency_ms), own_kernel)
+        except Finding:
+            if not subject.trusted:  # whatever state it was left in must not reach a later verdict
+                subject.child.close()
     return subject.profile
 
 
@@ -75,7 +80,7 @@ def _watch(bench: Bench, subject: Contestant, latency_ms: float) -> object:
         return subject.child.call("profile_report", allowance)
 
 
-def cut_down(reported: object) -> dict[str, Any]:
+def cut_down(reported: object, own_kernel: bool) -> dict[str, Any]:
     if not isinstance(reported, dict) or not _number(reported.get("launches")):
         return {}
     found: dict[str, Any] = {key: _figures(reported.get(key)) for key in ("own", "library", "code")}
@@ -85,7 +90,8 @@ def cut_down(reported: object) -> dict[str, Any]:
         if isinstance(spot, dict)
     ]
     figures = _figures(reported, ("other", "busy_threads", "page_faults"))
-    return {"launches": int(reported["launches"]), "profile": {k: v for k, v in found.items() if v} | figures}
+    unseen = own_kernel and not found["own"]  # it was not built by a loader, but is known to run
+    return {"launches": int(reported["launches"]) + unseen, "profile": {k: v for k, v in found.items() if v} | figures}
 
 
 def profile(bench: Bench, source: str, timeout_s: float) -> tuple[Counters, str]:

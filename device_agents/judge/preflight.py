@@ -37,7 +37,7 @@ class Preflight:
 
     def rehearse(self, task: Task, source: str, target: str, allowance: Allowance) -> list[dict[str, Any]]:
         found = rehearsal.rehearse(self._workshop.nursery, self._workshop.builder, task, source, target, allowance)
-        return instruments.resource_use(found)
+        return instruments.resource_use(found, target)
 
     def clear(self, job: Job) -> list[dict[str, Any]]:
         """Raises `Finding` only if the candidate cannot work on this card. Returns what is known of its kernels."""

@@ -14,7 +14,7 @@ from device_agents.sandbox.role import Finding
 
 _MEMORY_BYTES = 6 << 30
 _MOST_KERNELS = 256
-_FIGURES = ("registers", "shared_bytes", "spills")
+_FIGURES = ("registers", "shared_bytes", "spills", "threads")
 
 
 def rehearse(

@@ -8,6 +8,7 @@ from typing import Any
 from device_agents import parsing
 from device_agents.baselines import LABELS, baseline_named
 from device_agents.constants import with_constants
+from device_agents.devices.tools import Counters
 from device_agents.judge import checking, instruments, sanitizers, timing
 from device_agents.judge.bench import Bench, Contestant
 from device_agents.judge.benches import Benches
@@ -52,11 +53,13 @@ class Trial:
             if job.depth is Depth.CONFIRM:
                 sanitize = sanitizers.sanitize if bench.workshop.backend.HOST_MEMORY else instruments.sanitize
                 evidence["sanitizer"] = sanitize(bench, subject.source, job.timeout_s)
-            evidence |= instruments.breakdown(bench, subject, timed.evidence["raw_latency_ms"])
+            evidence |= instruments.breakdown(bench, subject, timed.evidence["raw_latency_ms"], own_kernel)
             if job.profile:
                 counters, why_none = instruments.profile(bench, subject.source, job.timeout_s)
                 evidence |= {"counters": counters} if counters else {}
                 notes += [] if counters else [f"There are no hardware counters: {why_none}."]
+                if counters and bench.workshop.backend.HOST_MEMORY and not _counts_cycles(counters):
+                    notes.append("This system does not count cycles, instructions or cache misses.")
             return dataclasses.replace(
                 timed,
                 versus=versus,
@@ -74,7 +77,7 @@ class Trial:
         missing = checking.missing_kernel(self.bench, subject, job.depth)
         if missing and not job.candidate.library_only:
             raise Finding(Reason.NO_KERNEL, missing)
-        if kernels := instruments.resource_use(subject.call("resource_use")):
+        if kernels := instruments.resource_use(subject.call("resource_use"), self.bench.workshop.device.isa):
             evidence["kernels"] = kernels
         if job.depth is not Depth.SCREEN:
             evidence |= self._check_extra_shapes(job, allowance)
@@ -169,6 +172,10 @@ class Trial:
                 raise Finding(Reason.RUNTIME_ERROR, running)
             return contextlib.nullcontext(running)
         return self.bench.borrow(source, allowance, fresh)
+
+
+def _counts_cycles(counters: Counters) -> bool:
+    return any("cycles" in name for found in counters.values() for name in found)
 
 
 def start_baselines(bench: Bench, names: tuple[str, ...]) -> tuple[dict[str, Contestant], list[str]]:

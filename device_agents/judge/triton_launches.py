@@ -27,4 +27,5 @@ def recorded() -> Iterator[list[dict[str, Any]]]:
         compiled.launch_metadata = describe
         for kernel in seen:  # only now, since a kernel's registers are known once it is loaded
             use = {"registers": getattr(kernel, "n_regs", None), "spills": getattr(kernel, "n_spills", None)}
+            use["threads"] = kernel.metadata.num_warps * getattr(kernel.metadata, "warp_size", 32)
             launches.append({"name": kernel.name, "shared_bytes": kernel.metadata.shared} | use)

@@ -46,6 +46,7 @@ class Worker:
         self._results: list[Any] = []
         self._kept: list[torch.Tensor] = []
         self._triton_kernels: list[dict[str, Any]] = []
+        self._profile: Profile | None = None
         self._offline = self._called = False
 
     def explain(self, error: BaseException) -> Finding:
@@ -244,10 +245,12 @@ class Worker:
 
     def profile(self, latency_ms: float) -> None:
         self._results = []
-        self._profile = Profile(lambda: self._model(*self._arguments[0]), self._backend, latency_ms)
+        # Watched, torch.compile's code runs eagerly, so that what was seen would not be what was timed.
+        if not torch._dynamo.utils.counters["stats"]["unique_graphs"]:
+            self._profile = Profile(lambda: self._model(*self._arguments[0]), self._backend, latency_ms)
 
     def profile_report(self) -> dict[str, Any]:
-        return self._profile.report(self._scratch)
+        return self._profile.report(self._scratch) if self._profile else {}
 
     def rest(self) -> None:
         """Let go of all that checking and timing hold."""

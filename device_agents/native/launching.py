@@ -96,6 +96,7 @@ class Library:
             raise core.CompileError(f"error: {name} cannot be launched on {architecture}: {problem}")
         if name in core.kernels:
             core.kernels[name]["shared_bytes"] = max(core.kernels[name]["shared_bytes"], shared)
+            core.kernels[name]["threads"] = threads
 
     def _open(self, name: str, device: int, grid: Sizes, block: Sizes, dynamic: int) -> tuple[Driver, Any]:
         driver = self._connect(device)

@@ -45,7 +45,8 @@ def compile_only(target: str = "sm_90", on_guess: Callable[[str], None] = lambda
 def launches() -> list[dict[str, Any]]:
     """Each launch so far, with its `name` and `grid`.
 
-    After `compile_only` also `registers` and `spills` (32-bit words of local memory) per thread, and `shared_bytes`.
+    After `compile_only` also `registers` and `spills` (32-bit words of local memory) per thread, and a block's
+    `shared_bytes` and `threads`.
     """
     return [dict(launch) for launch in _launches]
 

@@ -99,11 +99,12 @@ class _Driver:
         pass
 
     def launcher_cls(self, source: object, metadata: Any) -> Callable[..., None]:
-        amd_threads = metadata.num_warps * self._target.warp_size if self._amd else None
+        threads = metadata.num_warps * self._target.warp_size
+        amd_threads = threads if self._amd else None
 
         def launch(x: int, y: int, z: int, stream: int, usage: dict[str, int], *arguments: object) -> None:
             grid = checked_grid((x, y, z), amd_threads) if x and y and z else (x, y, z)
-            self._launches.append({"name": metadata.name, "grid": grid, **usage})
+            self._launches.append({"name": metadata.name, "grid": grid, "threads": threads, **usage})
 
         return launch
 

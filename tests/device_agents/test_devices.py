@@ -255,7 +255,7 @@ def test_a_profilers_report_is_read(name):
 def test_what_a_worker_says_of_its_kernels_is_cut_down():
     hostile = [{"name": "a\x1b\n" + "b" * 999, "registers": "many", "spills": float("nan"), "shared_bytes": 8, "x": 1}]
     (kernel,) = instruments.resource_use([*hostile, *hostile, 7, None])
-    assert kernel == {"name": "a" + "b" * 117, "registers": None, "shared_bytes": 8, "spills": None}
+    assert kernel == {"name": "a" + "b" * 117, "registers": None, "shared_bytes": 8, "spills": None, "occupancy": None}
     assert len(instruments.resource_use([{"name": n} for n in range(999)])) == 32
     assert instruments.resource_use("text") == []
 

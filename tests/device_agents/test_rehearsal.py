@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from device_agents.judge import rehearsal
+from device_agents.judge import instruments, rehearsal
 from device_agents.judge.builder import Builder, first_errors
 from device_agents.languages import LANGUAGES
 from device_agents.native import COMPILERS
@@ -97,6 +97,8 @@ def test_the_examples_build_at_sizes_that_no_laptop_holds(rehearse, language, ta
     [kernel] = rehearse(language, target, source)
     assert kernel["name"] == "softmax" and 8 <= kernel["registers"] <= 128 and kernel["spills"] == 0
     assert kernel["shared_bytes"] > (0 if language == "triton" else 4 * 2048)
+    occupancy = instruments.resource_use([kernel], target)[0]["occupancy"]
+    assert occupancy is None if target.startswith("gfx1") else 0 < occupancy <= 1
 
 
 @pytest.mark.parametrize(("language", "target"), NATIVE)
