@@ -17,11 +17,12 @@ NAMES = (
     "library-calls", "overhead", "scalar-code", "idle-cores", "register-spills", "low-occupancy", "memory-traffic",
     "arithmetic", "at-roofline",
 )  # fmt: skip
-MAX_FINDING_CHARS = 600
+MAX_FINDING_CHARS = 700
 
 _AT_ROOFLINE, _PAST_ROOFLINE = 0.85, 1.15
 _WORTH_NAMING = 0.2  # of a call's time
 _LAUNCH_MS = 0.005  # about the least that a launch from Python costs
+_FAULT_MS = 0.01  # more than a page fault costs, even in a virtual machine
 _LOW_OCCUPANCY = 0.25
 
 _ADVICE = {
@@ -114,7 +115,7 @@ def _on_a_processor(seen: Evidence) -> Iterator[_Suspect]:
         )
         yield _Suspect(0.5 * spilling, "register-spills", finding)
     faults, system, copying = seen.figure("page_faults"), seen.code("system"), seen.code("libc")
-    if faults >= 100 and system >= 0.25:
+    if faults * _FAULT_MS >= 0.2 * seen.latency_ms and system >= 0.25:
         finding = (
             f"Each call takes {faults:.0f} page faults, from writing to newly allocated memory, and {system:.0%} of its"
             " work is in the operating system. A large new output makes some of them unavoidable."
@@ -181,7 +182,7 @@ def _from_the_roofline(seen: Evidence) -> _Suspect | None:
         finding = f"By the reference's count of operations it does {info.flops / seen.latency_ms / 1e6:.3g} GFLOP/s"
     else:
         finding = f"It moves the task's inputs and outputs at {info.bytes_moved / seen.latency_ms / 1e6:.3g} GB/s"
-    finding += f", which is {share:.0%} of the roofline"
+    finding += f", which is {100 * share:.{0 if share >= 0.1 else 1}f}% of the roofline"
     spots = seen.spots("vector")
     if seen.compute_bound and share > _PAST_ROOFLINE:
         name, finding = "arithmetic", f"{finding}, so that is no bound for it."
@@ -190,17 +191,17 @@ def _from_the_roofline(seen: Evidence) -> _Suspect | None:
     elif seen.compute_bound:
         name, finding = "arithmetic", f"{finding}."
     else:
-        dense = sum(spot.share for spot in spots if spot.arithmetic >= max(10, 3 * spot.accesses))
+        dense = sum(spot.share for spot in spots if spot.arithmetic + spot.shuffles >= max(10, 3 * spot.accesses))
         name = "arithmetic" if dense >= 0.3 else "memory-traffic"
         finding += ", a bound that counts no element-wise arithmetic."
-    places = [
-        f"{spot.share:.0%} in vector code{_at(spot, ' in the loop at ')}, whose hottest stretch has "
-        f"{spot.arithmetic} arithmetic instructions to {spot.accesses} memory accesses"
-        for spot in spots[:2]
-        if spot.share >= 0.2
-    ]
     cycles, instructions, misses = (seen.count(event) for event in ("cycles", "instructions", "cache-misses"))
     if cycles and instructions:
         missed = f", and misses the cache {1000 * misses / instructions:.2g} times in 1,000" if misses else ""
         finding += f" It runs {instructions / cycles:.2g} instructions a cycle{missed}."
-    return _Suspect(1.0, name, finding + (f" Its work is {'; and '.join(places)}." if places else ""))
+    for spot in (spot for spot in spots[:2] if spot.share >= 0.2):
+        shuffles = f", {spot.shuffles} shuffle or mask," if spot.shuffles else ""
+        finding += (
+            f" {spot.share:.0%} of its work is vector code{_at(spot, ' in the loop at ')}, with {spot.arithmetic} "
+            f"arithmetic{shuffles} and {spot.accesses} memory instructions."
+        )
+    return _Suspect(1.0, name, finding)

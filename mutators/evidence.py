@@ -7,11 +7,12 @@ from device_agents.records import Measurement, Problem
 
 
 class Spot(NamedTuple):
-    """A hot place in C++. `share` is of all work; the counts are of instructions in its hottest straight stretch."""
+    """A hot place in C++. `share` is of all work; the counts are of instructions in its hottest code."""
 
     share: float
     line: int
     arithmetic: int
+    shuffles: int
     accesses: int
     spills: int
     text: str
@@ -42,6 +43,11 @@ def _share(value: object) -> float:
 def _shares(value: object) -> dict[str, float]:
     shares = {_words(name, 60): _share(share) for name, share in _table(value).items()}
     return dict(sorted(shares.items(), key=lambda item: -item[1]))
+
+
+def _spot(item: dict[Any, Any]) -> Spot:
+    readers: dict[type, Any] = {float: _share, int: lambda value: int(number(value)), str: _words}
+    return Spot._make(readers[kind](item.get(name)) for name, kind in Spot.__annotations__.items())
 
 
 class Evidence:
@@ -81,15 +87,7 @@ class Evidence:
 
     def spots(self, kind: str) -> list[Spot]:
         """The hottest first."""
-        found = [
-            Spot(
-                _share(item.get("share")),
-                *(int(number(item.get(key))) for key in ("line", "arithmetic", "accesses", "spills")),
-                *(_words(item.get(key)) for key in ("text", "calls", "remark")),
-            )
-            for item in _tables(self._profile.get("spots"))
-            if item.get("kind") == kind
-        ]
+        found = [_spot(item) for item in _tables(self._profile.get("spots")) if item.get("kind") == kind]
         return sorted(found, reverse=True)
 
     def main_kernel(self) -> tuple[str, dict[str, Any], dict[str, float]]:

@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import itertools
 import re
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from device_agents.judge.machine_code import Block
 from device_agents.judge.sampler import Thread
 
 _FEWEST_SAMPLES = 60
-_SPOTS_OF_A_KIND = 2
+_SPOTS_OF_A_KIND, _MOST_LIBRARIES = 2, 3
 _LOOP = re.compile(r"\b(?:for|while)\s*\(")
 _OWNERS = {"waiting": r"lib[gi]?omp", "libm": r"libm[.-]", "libc": r"libc[.-]"}
 
@@ -37,17 +38,21 @@ def summary(threads: list[Thread], scratch: str) -> dict[str, Any]:
     if (total := sum(work)) < _FEWEST_SAMPLES:
         return {}
     spots = []
-    if own:
-        path = max(own, key=lambda each: own[each].total())
+    for path in sorted(own, key=lambda each: -own[each].total())[:_MOST_LIBRARIES]:
         blocks = machine_code.sampled_blocks(path, own[path])
         for block in blocks:
             code[block.kind] += block.samples.total()
-        spots = _spots(path, blocks, code["libm"], total)
+        spots += _spots(path, blocks, code["libm"], total)
+    spots.sort(key=lambda spot: -spot["share"])
     # The busiest thread stands for the call's length, so that a core which was lent to a neighbour is not called idle.
     return {
         "busy_threads": total / max(work),
         "code": {kind: count / total for kind, count in code.items() if count and kind not in ("", "waiting")},
-        "spots": spots,
+        "spots": [
+            spot
+            for kind in ("libm", "scalar", "spilling", "vector")
+            for spot in [each for each in spots if each["kind"] == kind and each["share"] >= 0.03][:_SPOTS_OF_A_KIND]
+        ],
     }
 
 
@@ -63,8 +68,8 @@ def _mappings() -> tuple[list[int], list[str], dict[str, int]]:
 
 
 def _spots(path: str, blocks: list[Block], in_libm: int, total: int) -> list[dict[str, Any]]:
-    """The hottest loops of each kind. A sample lands a little after its cause, so a single line would mislead."""
-    blocks = sorted(blocks, key=lambda block: -block.samples.total())[:40]
+    """The samples by loop and kind of code. A sample lands a little after its cause, so a single line would mislead."""
+    blocks = sorted(blocks, key=lambda block: -block.samples.total())[:80]
     # Unrolled loops keep their lines, but the jump that repeats a block belongs to the loop that is left.
     voters = [{block.repeats_at: 1} if block.repeats_at else dict(block.samples.most_common(12)) for block in blocks]
     wanted = {address for block, each in zip(blocks, voters, strict=True) for address in (*each, *block.calls)}
@@ -83,7 +88,7 @@ def _spots(path: str, blocks: list[Block], in_libm: int, total: int) -> list[dic
         groups[block.kind, votes.most_common(1)[0][0] if votes else 0].append(block)
     spots = [
         {"kind": kind, "share": sum(block.samples.total() for block in group) / total, **place(line)}
-        | {"arithmetic": group[0].arithmetic, "accesses": group[0].accesses, "spills": group[0].spills}
+        | _counts(group)
         | ({"remark": remarks[str(line)]} if kind == "scalar" and str(line) in remarks else {})
         for (kind, line), group in groups.items()
     ]
@@ -91,12 +96,16 @@ def _spots(path: str, blocks: list[Block], in_libm: int, total: int) -> list[dic
         names = ", ".join(dict.fromkeys(name for block in callers for name in block.calls.values()))
         line = next(iter(chains.get(min(callers[0].calls), [])), 0)
         spots.append({"kind": "libm", "share": in_libm / total, "calls": names, **place(line)})
-    spots.sort(key=lambda spot: -spot["share"])
-    return [
-        spot
-        for kind in ("libm", "scalar", "spilling", "vector")
-        for spot in [each for each in spots if each["kind"] == kind and each["share"] >= 0.03][:_SPOTS_OF_A_KIND]
-    ]
+    return spots
+
+
+def _counts(blocks: list[Block]) -> dict[str, int]:
+    """Of the instructions in the hottest of `blocks`, which come first, and between them hold most of the samples."""
+    running = list(itertools.accumulate(block.samples.total() for block in blocks))
+    hot = blocks[: bisect.bisect_left(running, 0.75 * running[-1]) + 1]
+    return {
+        name: sum(getattr(block, name) for block in hot) for name in ("arithmetic", "shuffles", "accesses", "spills")
+    }
 
 
 def _loop_around(source: list[str], line: int) -> int:

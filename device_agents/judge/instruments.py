@@ -21,7 +21,7 @@ _MOST = 32  # kernels, and counters of each
 _RESOURCES = ("registers", "shared_bytes", "spills")
 _MOST_PARTS = 8  # of each kind, in a breakdown
 _SPOT_WORDS = ("kind", "text", "calls", "remark")
-_SPOT_NUMBERS = ("share", "line", "arithmetic", "accesses", "spills")
+_SPOT_NUMBERS = ("share", "line", "arithmetic", "shuffles", "accesses", "spills")
 _PATIENCE_S = 10.0
 
 

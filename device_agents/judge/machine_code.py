@@ -29,6 +29,7 @@ class Block:
     samples: collections.Counter[int] = field(default_factory=collections.Counter)
     scalar: int = 0
     arithmetic: int = 0  # on vectors
+    shuffles: int = 0  # and masks, conversions and integer operations, on wide vectors
     packed: int = 0  # all that works on whole vectors
     accesses: int = 0
     elements: int = 0  # moves of one number between memory and a vector register
@@ -66,6 +67,7 @@ class Block:
             self.arithmetic += computes
             # Scalar code too copies, clears and masks whole xmm registers.
             wide = "%ymm" in operands or "%zmm" in operands
+            self.shuffles += wide and not computes and not re.search("mov|broadcast|gather|scatter", name)
             self.packed += computes or wide or (in_memory and bool(_WHOLE_MOVE.fullmatch(name)))
             if slot := stack_slot.search(operands):
                 (self.stored if operands.endswith(slot[0]) else self.loaded).add(slot[0])
