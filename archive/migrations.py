@@ -24,22 +24,30 @@ def _to_version_1(db: Database) -> None:
         pk="number",
         foreign_keys=scope_keys,
     )  # fmt: skip
+    db.table("grids").create({"number": int, "axes": str, "created_at": float}, pk="number")
+    asked = {"language": str, "kind": str, "mutator": str, "parents": str, "plan": int, "guidance": int, "island": int}
+    db.table("questions").create(
+        {"number": int, "id": str, **scope, **asked, "created_at": float, "prompt": str},
+        pk="number",
+        foreign_keys=scope_keys,
+    )
     db.table("llm_calls").create(
         {
-            "number": int, **scope, "kind": str, "mutator": str, "parents": str, "model": str, "prompt": str,
-            "reply": str, "raw": str, "truncated": int, "tokens_in": int, "tokens_out": int, "cost_usd": float,
-            "seconds": float, "language": str, "created_at": float, "proposal": str,
+            "number": int, **scope, **asked, "question": str, "model": str, "truncated": int, "tokens_in": int,
+            "tokens_out": int, "cost_usd": float, "seconds": float, "created_at": float, "proposal": str,
+            "prompt": str, "reply": str, "raw": str,
         },
         pk="number",
         foreign_keys=scope_keys,
     )  # fmt: skip
     db.table("proposals").create(
         {
-            "number": int, "id": str, **scope, "state": str, "mutator": str, "parents": str, "note": str,
-            "language": str, "fingerprint": str, "library_only": int, "llm_call": int, "forecast": str,
-            "priority": float, "created_at": float, "judged_at": float, "accepted": int, "reason": str, "message": str,
-            "depth": str, "latency_ms": float, "speedup": float, "speedup_eager": float, "speedup_compile": float,
-            "memory": int, "algorithm": int, "parallelism": int, "speedup_low": float, "measurement": str,
+            "number": int, "id": str, **scope, "state": str, "mutator": str, "operator": str, "model": str,
+            "parents": str, "note": str, "language": str, "island": int, "fingerprint": str, "library_only": int,
+            "llm_call": int, "forecast": str, "priority": float, "created_at": float, "judged_at": float,
+            "accepted": int, "reason": str, "depth": str, "latency_ms": float, "speedup": float, "speedup_eager": float,
+            "speedup_compile": float, "speedup_low": float, "memory": int, "algorithm": int, "parallelism": int,
+            "cell": str, "reward": float, "tuned": str, "repair_by": str, "message": str, "measurement": str,
             "source": str,
         },
         pk="number",
@@ -47,24 +55,50 @@ def _to_version_1(db: Database) -> None:
         foreign_keys=[*scope_keys, ("llm_call", "llm_calls", "number")],
     )  # fmt: skip
     db.table("promotions").create(
-        {"number": int, **scope, "title": str, "attempt": str, "over": str, "gain": str, "created_at": float},
+        {
+            "number": int, **scope, "grid": int, "title": str, "attempt": str, "over": str, "gain": str,
+            "created_at": float,
+        },
         pk="number",
         foreign_keys=scope_keys,
+    )  # fmt: skip
+    own = {"number": int, **scope, "language": str, "created_at": float}
+    db.table("plans").create(
+        own
+        | {"text": str, "expected": float, "origin": str, "tries": int, "failures": int, "gain": float, "state": str},
+        pk="number",
+        foreign_keys=scope_keys,
+    )
+    db.table("guidance").create(
+        own | {"parent": int, "regions": str, "note": str, "uses": int, "gain": float, "best": float},
+        pk="number",
+        foreign_keys=scope_keys,
+    )
+    counts = dict.fromkeys(("calls", "tokens", "judged", "accepted", "elites", "bests"), int)
+    db.table("yields").create(
+        {"operator": str, "model": str, **counts, "cost_usd": float, "reward": float}, pk=("operator", "model")
     )
     db.table("proposals").create_index(["id"], unique=True)
     db.table("proposals").create_index(["task", "device", "fingerprint"])
     db.table("proposals").create_index(["state", "task", "device", "language", "reason"])
     db.table("proposals").create_index(["task", "device", "speedup"])
     db.table("proposals").create_index(["task", "device", "language", "speedup"])
+    db.table("proposals").create_index(["task", "device", "language", "judged_at"])
     db.table("proposals").create_index(["task", "device", "mutator"])
+    db.execute("CREATE INDEX owed_repairs ON proposals (task, device, language) WHERE repair_by IS NOT NULL")
+    db.table("questions").create_index(["id"], unique=True)
     db.table("llm_calls").create_index(["proposal"])
+    db.table("llm_calls").create_index(["question"])
     db.table("promotions").create_index(["task", "device", "title"])
+    for table in ("llm_calls", "plans", "guidance"):
+        db.table(table).create_index(["task", "device", "language"])
+    db.table("plans").create_index(["task", "device", "language", "state"])
     db.create_view(
         "attempts",
         """
-        SELECT p.id, p.mutator, p.parents, p.note, p.accepted, p.reason, p.message, p.depth, p.latency_ms, p.speedup,
-               p.speedup_eager, p.speedup_compile, p.memory, p.algorithm, p.parallelism, p.language, p.task,
-               t.name AS task_name, p.device, p.judged_at, p.source, c.model, c.prompt, c.reply
+        SELECT p.id, p.mutator, p.operator, p.parents, p.note, p.accepted, p.reason, p.message, p.depth, p.latency_ms,
+               p.speedup, p.speedup_eager, p.speedup_compile, p.cell, p.memory, p.algorithm, p.parallelism, p.language,
+               p.task, t.name AS task_name, p.device, p.judged_at, p.source, c.model, c.prompt, c.reply
         FROM proposals p LEFT JOIN tasks t ON t.id = p.task LEFT JOIN llm_calls c ON c.number = p.llm_call
         WHERE p.state = 'judged'
         """,
@@ -74,7 +108,9 @@ def _to_version_1(db: Database) -> None:
         """
         SELECT m.task, m.device, m.title, m.attempt, max(m.number) AS promotion
         FROM promotions m CROSS JOIN proposals p ON p.id = m.attempt
-        WHERE p.accepted AND (m.title != 'best' OR p.depth != 'confirm' OR p.speedup_low > 1)
+        WHERE p.accepted AND CASE m.title
+            WHEN 'best' THEN p.depth != 'confirm' OR p.speedup_low > 1
+            ELSE m.grid = (SELECT max(number) FROM grids) END
         GROUP BY m.task, m.device, m.title
         """,
     )

@@ -8,7 +8,8 @@ from typing import Any
 from sqlite_utils import Database
 
 from archive import migrations
-from archive.records import Attempt, Cell
+from archive.grid import Grid
+from archive.records import Attempt
 from device_agents.records import Device, InputError, Measurement, Task, TaskInfo, from_plain
 
 FILE_NAME = "archive.db"
@@ -38,20 +39,21 @@ def connect_read_only(path: Path) -> Database:
 
 
 def attempt_from(row: dict[str, Any]) -> Attempt:
-    cell = None if row["memory"] is None else Cell(row["memory"], row["algorithm"], row["parallelism"])
-    measurement = from_plain(Measurement, json.loads(row["measurement"]))
-    parents = tuple(json.loads(row["parents"]))
     return Attempt(
-        row["id"],
-        row["source"],
-        row["mutator"],
-        measurement,
-        cell,
-        parents,
-        row["note"],
-        row["language"],
-        row["device"],
+        **{name: row[name] for name in ("id", "source", "mutator", "note", "language", "device", "operator", "island")},
+        measurement=from_plain(Measurement, json.loads(row["measurement"])),
+        cell=None if row["cell"] is None else tuple(int(level) for level in row["cell"].split(",") if level),
+        parents=tuple(json.loads(row["parents"])),
+        model=row["model"] or "",
+        reward=row["reward"] or 0.0,
+        call=row["llm_call"],
     )
+
+
+def grid(db: Database) -> tuple[int, Grid] | None:
+    """The archive's grid and its number. None until a run has chosen one."""
+    row = db.execute("SELECT number, axes FROM grids ORDER BY number DESC LIMIT 1").fetchone()
+    return row and (row[0], Grid.from_json(row[1]))
 
 
 def holders(db: Database, task: str, device: str) -> dict[str, Attempt]:

@@ -6,22 +6,28 @@ from typing import NamedTuple
 from device_agents.records import Measurement
 
 
-class Cell(NamedTuple):
-    """A place in the MAP-Elites grid. Each axis runs from 0 to 3."""
+class Levels(NamedTuple):
+    """What a kernel's parsed code does. Each runs from 0 to 3."""
 
     memory: int
     algorithm: int
     parallelism: int
 
 
+Cell = tuple[int, ...]
+"""A place in the MAP-Elites grid: a level for each of its axes. A grid with no axes has one cell, which is ()."""
+
+
 @dataclass(frozen=True)
 class Proposal:
-    """A candidate that has not been judged. `note` says in a line what was changed."""
+    """A candidate that has not been judged. `note` says in a line what was changed, and `operator` how exactly."""
 
     source: str
     mutator: str
     parents: tuple[str, ...] = ()
     note: str = ""
+    operator: str = ""  # empty where the mutator has only one
+    island: int | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,11 @@ class Attempt:
     note: str = ""
     language: str | None = None  # None for a baseline
     device: str = ""  # the kind on which it was judged
+    operator: str = ""
+    model: str = ""
+    island: int | None = None
+    reward: float = 0.0  # for the titles that it, or its tuned form, won
+    call: int | None = None  # the reply that it came from
 
 
 @dataclass(frozen=True)
@@ -50,14 +61,29 @@ class Waiting:
 
 
 @dataclass(frozen=True)
-class Call:
-    """A prompt and its reply. `kind` is what was asked, and `mutator` is credited with what comes of it."""
+class Question:
+    """A prompt. `kind` is what it asks, and `mutator`, `plan` and `guidance` are credited with what comes of it.
+
+    Only one that was handed out through `ask` has an `id`.
+    """
 
     kind: str
     mutator: str
     parents: tuple[str, ...]
+    messages: list[dict[str, str]]
+    language: str
+    plan: int | None = None
+    guidance: int | None = None
+    island: int | None = None
+    id: str | None = None
+
+
+@dataclass(frozen=True)
+class Call:
+    """A question and its reply."""
+
+    question: Question
     model: str
-    prompt: list[dict[str, str]]
     reply: str
     raw: str = ""
     truncated: bool = False
@@ -65,12 +91,15 @@ class Call:
     tokens_out: int | None = None
     cost_usd: float | None = None
     seconds: float | None = None
-    language: str | None = None  # the one that was asked for
 
 
 BEST = "best"
 """The title of the fastest attempt of all. Each cell of each language is a title too."""
 
 
+def cell_text(cell: Cell) -> str:
+    return ",".join(map(str, cell))
+
+
 def title_of(cell: Cell, language: str) -> str:
-    return f"{language} {','.join(map(str, cell))}"
+    return f"{language} {cell_text(cell)}"

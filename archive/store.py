@@ -1,60 +1,72 @@
 """One task on one kind of device, in an archive. Every method that writes has committed when it returns."""
 
 import collections
-import dataclasses
 import functools
 import json
 import secrets
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sqlite_utils import Database
 
-from archive import queries
-from archive.descriptors import classify
+from archive import queries, yields
+from archive.dialogue import Dialogue
 from archive.fingerprint import fingerprint
-from archive.records import BEST, Attempt, Call, Cell, Proposal, Waiting
-from archive.summary import Tally
+from archive.grid import levels
+from archive.records import BEST, Attempt, Cell, Levels, Proposal, Waiting, cell_text, title_of
+from archive.rows import Rows, as_json
+from archive.summary import Scope, Tally
 from device_agents.languages import default_language, detect_language, languages_in
-from device_agents.records import Device, Measurement, Ratio, Task
+from device_agents.records import Measurement, Ratio, TaskInfo
 
-_classify = functools.lru_cache(maxsize=512)(classify)
 _fingerprint = functools.lru_cache(maxsize=512)(fingerprint)
+_CLEAR_LEAD = 1.1  # of one recorded speed-up over another, which were not taken side by side
 
 
-def as_json(value: Any) -> str:
-    return json.dumps(value, default=dataclasses.asdict)
+def _waiting(row: dict[str, Any]) -> Waiting:
+    parents = tuple(json.loads(row["parents"]))
+    proposal = Proposal(row["source"], row["mutator"], parents, row["note"], row["operator"], row["island"])
+    return Waiting(row["id"], proposal, bool(row["library_only"]), row["priority"])
 
 
-def storable(row: Mapping[str, Any]) -> dict[str, Any]:
-    """Models and compilers can produce lone surrogates, which SQLite's driver refuses."""
-    return {k: v.encode(errors="replace").decode() if isinstance(v, str) else v for k, v in row.items()}
+def _verdict_columns(m: Measurement) -> dict[str, Any]:
+    return {
+        "accepted": m.accepted,
+        "reason": m.reason.value,
+        "message": m.message,
+        "depth": m.depth.value,
+        "latency_ms": m.latency_ms,
+        "speedup": m.fitness,
+        "speedup_low": min((ratio.low for ratio in m.speedup.values()), default=None),
+        **{f"speedup_{name}": m.speedup[name].value if name in m.speedup else None for name in ("eager", "compile")},
+        "measurement": as_json(m),
+    }
 
 
 class Store:
-    def __init__(self, db: Database, tally: Tally, task: Task, device: Device) -> None:
-        self._db, self.tally = db, tally
-        self._key, self._scope = (task.id, device.kind), {"task": task.id, "device": device.kind}
-        self._usual_language = default_language(device.backend)
+    def __init__(self, db: Database, tally: Tally, scope: Scope, backend: str) -> None:
+        self._db, self.tally, self.scope = db, tally, scope
+        self._usual_language = default_language(backend)
+        self._proposals, self._promotions = self.rows("proposals"), self.rows("promotions")
+        self.dialogue = Dialogue(db, tally, scope)
+        grid = queries.grid(db)
+        assert grid is not None
+        self._grid_number, self.grid = grid
 
-    def _insert(self, table: str, **row: Any) -> int:
-        return int(self._db.table(table).insert(storable(self._scope | row)).last_pk or 0)
+    def rows(self, table: str, language: str | None = None) -> Rows:
+        own = {"language": language} if language else {}
+        return Rows(self._db, table, task=self.scope[0], device=self.scope[1], **own)
 
-    def _update(self, id: str, **row: Any) -> None:
-        columns = ", ".join(f"{name} = :{name}" for name in row)
-        self._db.execute(f"UPDATE proposals SET {columns} WHERE id = :id", storable(row | {"id": id}))
-
-    def _select(self, table: str, condition: str, **values: Any) -> Iterable[dict[str, Any]]:
-        sql = f"SELECT * FROM {table} WHERE task = :task AND device = :device AND {condition}"
-        return list(self._db.query(sql, self._scope | values))
+    def _attempts(self, condition: str, **parameters: Any) -> list[Attempt]:
+        return [queries.attempt_from(row) for row in self._proposals.select(condition, **parameters)]
 
     @property
     def holders(self) -> dict[str, Attempt]:
-        return self.tally.holders[self._key]
+        return self.tally.holders[self.scope]
 
     def judged(self, language: str) -> int:
-        return self.tally.judged[self._key][language]
+        return self.tally.judged[self.scope][language]
 
     def elites(self, language: str) -> list[Attempt]:
         return [each for title, each in self.holders.items() if title != BEST and each.language == language]
@@ -63,7 +75,7 @@ class Store:
         """This task's fastest elites: `count` for each language on each kind of device, this one included."""
         found = []
         for (task, _), holders in self.tally.holders.items():
-            elites = [each for title, each in holders.items() if title != BEST] if task == self._key[0] else []
+            elites = [each for title, each in holders.items() if title != BEST] if task == self.scope[0] else []
             seen: collections.Counter[str | None] = collections.Counter()
             for elite in sorted(elites, key=lambda each: -(each.measurement.fitness or 0)):
                 seen[elite.language] += 1
@@ -74,130 +86,145 @@ class Store:
         """A candidate that calls only libraries, or builds in a way of its own, counts under the device's usual one."""
         return detect_language(source) if languages_in(source) else self._usual_language
 
+    def row(self, id: str) -> dict[str, Any]:
+        """Of any proposal, on any device."""
+        cursor = self._db.execute("SELECT * FROM proposals WHERE id = ?", [id])
+        return dict(zip((column[0] for column in cursor.description), cursor.fetchone(), strict=True))
+
     def attempt(self, id: str) -> Attempt:
-        return queries.attempt_from(next(iter(self._db.query("SELECT * FROM proposals WHERE id = ?", [id]))))
+        return queries.attempt_from(self.row(id))
 
     def fastest(self, count: int, language: str | None = None) -> list[Attempt]:
         """By their recorded speed-up, which for most is only a screen's."""
         condition = "language = :language AND " * bool(language) + "speedup IS NOT NULL ORDER BY speedup DESC LIMIT :n"
-        return [queries.attempt_from(row) for row in self._select("proposals", condition, n=count, language=language)]
+        return self._attempts(condition, n=count, language=language)
+
+    def recent(self, count: int, language: str) -> list[Attempt]:
+        """The latest to be judged, oldest first."""
+        condition = "language = :language AND judged_at IS NOT NULL ORDER BY judged_at DESC LIMIT :n"
+        return self._attempts(condition, n=count, language=language)[::-1]
 
     def made_by(self, mutator: str) -> list[Attempt]:
-        rows = self._select("proposals", "+state = 'judged' AND mutator = :mutator ORDER BY +number", mutator=mutator)
-        return [queries.attempt_from(row) for row in rows]
+        return self._attempts("+state = 'judged' AND mutator = :mutator ORDER BY +number", mutator=mutator)
 
-    def ported(self, language: str) -> set[str]:
-        """The attempts that a model has been asked to carry into this language here."""
-        sql = "SELECT parents FROM llm_calls WHERE task = ? AND device = ? AND language = ? AND kind = 'port'"
-        return {json.loads(parents)[0] for (parents,) in self._db.execute(sql, [*self._key, language])}
+    def unchallenged(self) -> list[Attempt]:
+        """Those that lead their cell on a screen alone, as after a re-binning or a kill. The fastest comes first."""
+        condition = "depth = 'screen' AND cell IS NOT NULL AND speedup IS NOT NULL GROUP BY language, cell"
+        leaders = [self.attempt(row["id"]) for row in self._proposals.select(condition, "id, max(speedup)")]
+
+        def leads(each: Attempt) -> bool:
+            holder = self.holders.get(title_of(each.cell or (), each.language or ""))
+            return not holder or (each.measurement.fitness or 0) > _CLEAR_LEAD * (holder.measurement.fitness or 0)
+
+        return sorted(filter(leads, leaders), key=lambda each: -(each.measurement.fitness or 0))
 
     def twin_of(self, source: str) -> str | None:
         """The proposal that this one would duplicate."""
         condition = "fingerprint = :print AND state != 'duplicate' LIMIT 1"
-        return next((row["id"] for row in self._select("proposals", condition, print=_fingerprint(source))), None)
+        return next((row["id"] for row in self._proposals.select(condition, "id", print=_fingerprint(source))), None)
 
-    def record_call(self, call: Call, about: str | None = None) -> int:
-        """Store a reply before it is used. `about` is the proposal that a forecast concerns."""
-        row = dataclasses.asdict(call) | {"parents": as_json(call.parents), "prompt": as_json(call.prompt)}
-        number = self._insert("llm_calls", **row, created_at=time.time(), proposal=about)
-        self.tally.llm_calls += 1
-        self.tally.tokens += (call.tokens_in or 0) + (call.tokens_out or 0)
-        if call.cost_usd is not None:
-            self.tally.cost_usd = (self.tally.cost_usd or 0.0) + call.cost_usd
-        return number
+    def propose(self, proposal: Proposal, library_only: bool = False) -> Waiting | None:
+        """Store a proposal. It waits to be judged unless it is a duplicate."""
+        id, state = self._enter(proposal, library_only=library_only)
+        return Waiting(id, proposal, library_only) if state == "pending" else None
 
-    def unread_calls(self, language: str) -> list[tuple[int, Call]]:
-        """Replies that were stored, but from which no proposal was made before the run ended."""
-        calls = []
-        for row in self._select("llm_calls", "proposal IS NULL AND language = :language", language=language):
-            values = {item.name: row[item.name] for item in dataclasses.fields(Call)}
-            values |= {"parents": tuple(json.loads(row["parents"])), "prompt": json.loads(row["prompt"])}
-            calls.append((row["number"], Call(**values)))
-        return calls
+    def propose_reply(self, proposal: Proposal, call: int, model: str, complaint: str | None) -> str:
+        """Store what was read from a reply, and return its id. With a `complaint`, it is unparsable."""
+        with self._db.atomic():
+            id, _ = self._enter(proposal, complaint, library_only=False, llm_call=call, model=model)
+            self.dialogue.mark_read(call, id)
+        return id
 
-    def propose(
-        self, proposal: Proposal, library_only: bool = False, call: int | None = None, complaint: str | None = None
-    ) -> Waiting | None:
-        """Store a proposal. It waits to be judged unless it is a duplicate, or comes with a `complaint`."""
+    def _enter(self, proposal: Proposal, complaint: str | None = None, **columns: Any) -> tuple[str, str]:
         id = secrets.token_hex(5)
         twin = None if complaint else self.twin_of(proposal.source)
         state = "unparsable" if complaint else "duplicate" if twin else "pending"
-        with self._db.atomic():
-            self._insert(
-                "proposals",
-                **dataclasses.asdict(proposal) | {"parents": as_json(proposal.parents)},
-                id=id,
-                state=state,
-                message=complaint or (twin and f"the same code as {twin}"),
-                language=None if complaint or proposal.mutator == "baseline" else self.language_of(proposal.source),
-                fingerprint=None if complaint else _fingerprint(proposal.source),
-                library_only=library_only,
-                llm_call=call,
-                created_at=time.time(),
-            )
-            if call is not None:
-                self._db.execute("UPDATE llm_calls SET proposal = ? WHERE number = ?", [id, call])
+        self._proposals.add(
+            **vars(proposal)
+            | {"parents": as_json(proposal.parents), "operator": proposal.operator or proposal.mutator},
+            id=id,
+            state=state,
+            message=complaint or (twin and f"the same code as {twin}"),
+            language=None if complaint or proposal.mutator == "baseline" else self.language_of(proposal.source),
+            fingerprint=None if complaint else _fingerprint(proposal.source),
+            **columns,
+        )
         self.tally.unjudged[state] += 1
-        return Waiting(id, proposal, library_only) if state == "pending" else None
+        return id, state
 
     def waiting(self) -> list[Waiting]:
-        return [
-            Waiting(
-                row["id"],
-                Proposal(row["source"], row["mutator"], tuple(json.loads(row["parents"])), row["note"]),
-                bool(row["library_only"]),
-                row["priority"],
-            )
-            for row in self._select("proposals", "state = 'pending' ORDER BY number")
-        ]
+        return [_waiting(row) for row in self._proposals.select("state = 'pending' ORDER BY number")]
+
+    def pending(self, id: str) -> Waiting | None:
+        row = self.row(id)
+        return _waiting(row) if row["state"] == "pending" else None
 
     def record_forecast(self, id: str, forecast: object, priority: float) -> None:
-        self._update(id, forecast=as_json(forecast), priority=priority)
+        self._proposals.update(id, forecast=as_json(forecast), priority=priority)
 
     def set_aside(self, id: str, why: str, for_good: bool = False) -> None:
         """It is left unjudged: until the next run, or `for_good`, which is quarantine."""
-        state = "quarantined" if for_good else "skipped"
-        self._update(id, state=state, message=why)
-        self.tally.unjudged.update({"pending": -1, state: 1})
+        if self.pending(id):  # a template has its verdict before it is tuned
+            state = "quarantined" if for_good else "skipped"
+            self._proposals.update(id, state=state, message=why)
+            self.tally.unjudged.update({"pending": -1, state: 1})
 
-    @staticmethod
-    def cell_for(source: str, measurement: Measurement | None) -> Cell | None:
-        """With no measurement, the cell that it would have if all went well."""
-        return _classify(source) if measurement is None or (measurement.accepted and measurement.own_kernel) else None
+    def owe_repair(self, id: str, by: str | None) -> None:
+        """`by` is who should be asked for it. None lets it go."""
+        self._proposals.update(id, repair_by=by)
 
-    def record_verdict(
-        self, id: str, source: str, measurement: Measurement, won: Mapping[str, Ratio | None]
-    ) -> Attempt:
+    def take_repair(self, language: str, by: Sequence[str]) -> Attempt | None:
+        """The latest failure that is owed a repair by one of these. It is then owed none."""
+        sql = f"""
+            SELECT id FROM proposals INDEXED BY owed_repairs WHERE task = ? AND device = ? AND language = ?
+            AND repair_by IS NOT NULL AND repair_by IN ({", ".join("?" * len(by))}) ORDER BY number DESC LIMIT 1
+            """
+        if found := self._db.execute(sql, [*self.scope, language, *by]).fetchone():
+            self.owe_repair(found[0], None)
+        return found and self.attempt(found[0])
+
+    def cell_for(self, source: str, measurement: Measurement) -> Cell | None:
+        return self.grid.cell(source, measurement) if measurement.accepted and measurement.own_kernel else None
+
+    def record_verdict(self, id: str, source: str, m: Measurement, won: Mapping[str, Ratio | None]) -> Attempt:
         """Store a first verdict or a later one, with the titles that it won and its gain over each one's holder."""
-        cell, m = self.cell_for(source, measurement), measurement
-        sql = "SELECT state, reason, language FROM proposals WHERE id = ?"
-        state, reason, language = self._db.execute(sql, [id]).fetchone()
+        before, cell = self.row(id), self.cell_for(source, m)
+        first = before["state"] != "judged"
+        columns = _verdict_columns(m) | ({"judged_at": time.time()} if first else {})
+        columns |= dict.fromkeys(Levels._fields) if cell is None else levels(source)._asdict()
+        # A measured axis may read differently the next time, but an elite stays in the cell that it won.
+        if cell is None or not any(title != BEST and each.id == id for title, each in self.holders.items()):
+            columns["cell"] = None if cell is None else cell_text(cell)
         with self._db.atomic():
-            self._update(
-                id,
-                state="judged",
-                **({} if state == "judged" else {"judged_at": time.time()}),
-                accepted=m.accepted,
-                reason=m.reason.value,
-                message=m.message,
-                depth=m.depth.value,
-                latency_ms=m.latency_ms,
-                speedup=m.fitness,
-                speedup_low=min((ratio.low for ratio in m.speedup.values()), default=None),
-                **{f"speedup_{k}": m.speedup[k].value if k in m.speedup else None for k in ("eager", "compile")},
-                **(cell._asdict() if cell else dict.fromkeys(Cell._fields)),
-                measurement=as_json(m),
-            )
-            for title, gain in won.items():
-                self._promote(title, id, gain)
-        (self.tally.outcomes if state == "judged" else self.tally.unjudged)[reason if state == "judged" else state] -= 1
+            self._proposals.update(id, state="judged", **columns)
+            accepted = m.accepted - bool(before["accepted"])
+            self.tally.yields.add(before["operator"], before["model"] or "", judged=int(first), accepted=accepted)
+            if won:
+                self._promote(before, m, won)
+        (self.tally.unjudged if first else self.tally.outcomes)[before["state" if first else "reason"]] -= 1
         self.tally.outcomes[m.reason.value] += 1
-        self.tally.judged[self._key][language] += state != "judged"
-        if won or state == "judged":
+        self.tally.judged[self.scope][before["language"]] += first
+        if won or any(each.id == id for each in self.holders.values()):
             self.tally.revision += 1
-            self.tally.holders[self._key] = queries.holders(self._db, **self._scope)
+            self.tally.holders[self.scope] = queries.holders(self._db, *self.scope)
         return self.attempt(id)
 
-    def _promote(self, title: str, id: str, gain: Ratio | None) -> None:
-        over = self.holders[title].id if title in self.holders else None
-        self._insert("promotions", title=title, attempt=id, over=over, gain=as_json(gain), created_at=time.time())
+    def record_info(self, info: TaskInfo) -> None:
+        """What this run has learnt of the task since it began, such as the baselines' times."""
+        runs = self.rows("runs")
+        runs.update(runs.select(columns="max(number) AS last")[0]["last"], info=as_json(info))
+
+    def record_tuning(self, template: str, tuned: str) -> None:
+        self._proposals.update(template, tuned=tuned)
+
+    def _promote(self, row: dict[str, Any], m: Measurement, won: Mapping[str, Ratio | None]) -> None:
+        for title, gain in won.items():
+            over = self.holders[title].id if title in self.holders else None
+            self._promotions.add(grid=self._grid_number, title=title, attempt=row["id"], over=over, gain=as_json(gain))
+        best = self.holders[BEST].measurement.fitness if BEST in self.holders else None
+        reward = yields.reward(won, m.fitness or 0.0, best or 1.0)
+        author = self.row(json.loads(row["parents"])[0]) if row["operator"] == "tuning" else row
+        for each in (row, author):
+            self._proposals.update(each["id"], reward=(each["reward"] or 0.0) + reward)
+        titles = {"elites": len(won.keys() - {BEST}), "bests": int(BEST in won and row["mutator"] != "baseline")}
+        self.tally.yields.add(author["operator"], author["model"] or "", reward=reward, **titles)

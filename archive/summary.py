@@ -9,6 +9,7 @@ from sqlite_utils import Database
 
 from archive import queries
 from archive.records import BEST, Attempt
+from archive.yields import Yield, Yields
 from device_agents.records import Depth, Reason
 
 
@@ -69,6 +70,7 @@ class Summary:
     unjudged: dict[str, int] = field(default_factory=dict)  # the other proposals, by state
     tokens: int = 0
     cost_usd: float | None = None  # None while no call has had a price
+    yields: list[Yield] = field(default_factory=list)
     stopped: str | None = None  # why the latest run ended; None if it is live, or was killed
 
     def to_dict(self) -> dict[str, Any]:
@@ -96,6 +98,7 @@ class Tally:
                 self.unjudged[state] += count
         sql = "SELECT count(*), total(tokens_in) + total(tokens_out), sum(cost_usd) FROM llm_calls"
         self.llm_calls, self.tokens, self.cost_usd = db.execute(sql).fetchone()
+        self.yields = Yields(db)
         self.names = {(row["task"], row["device"]): row["name"] for row in queries.scopes(db)}  # of tasks, in order
         self.revision = 0  # it rises whenever holders may have changed
         self.holders = {scope: queries.holders(db, *scope) for scope in self.names}
@@ -122,6 +125,7 @@ class Tally:
             unjudged=dict(+self.unjudged),
             tokens=int(self.tokens),
             cost_usd=self.cost_usd,
+            yields=self.yields.all(),
             stopped=stopped,
         )
 

@@ -1,6 +1,7 @@
 """The one writer of an archive."""
 
 import contextlib
+import json
 import sqlite3
 import time
 from collections.abc import Mapping
@@ -10,21 +11,34 @@ from typing import Any
 from sqlite_utils import Database
 
 from archive import migrations, queries
-from archive.store import Store, as_json, storable
+from archive.dialogue import find_question
+from archive.grid import DEFAULT_GRID, Grid
+from archive.rebinning import rebin
+from archive.records import Question
+from archive.rows import as_json, storable
+from archive.store import Store
 from archive.summary import Scope, Tally
 from device_agents.records import Device, Task, TaskInfo
 
 
 class Writer:
-    """Writes one run, through a `Store` for each task on each kind of device. The caller holds the folder's lock."""
+    """Writes through a `Store` for each task on each kind of device. The caller holds the folder's lock.
 
-    def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
+    With `settings` it writes a run. With none it is a visit, which leaves the record of runs as it is.
+    A `grid` that differs from the archive's re-bins it.
+    """
+
+    def __init__(self, path: Path, settings: Mapping[str, Any] | None, grid: Grid | None = None) -> None:
         self._db = db = Database(sqlite3.connect(path, timeout=60), execute_plugins=False)
         migrations.migrate(db, path)
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = FULL")
         with db.atomic():  # what a fault of ours set aside gets another chance
             db.execute("UPDATE proposals SET state = 'pending', message = NULL WHERE state = 'skipped'")
+        known = queries.grid(db)
+        self.rebinned = known is not None and grid is not None and grid.to_json() != known[1].to_json()
+        if known is None or self.rebinned:
+            rebin(db, DEFAULT_GRID if grid is None else grid)
         self._run = db.execute("SELECT 1 + coalesce(max(run), 0) FROM runs").fetchone()[0]
         self._settings = as_json(settings)
         self._opened: list[Scope] = []
@@ -41,12 +55,26 @@ class Writer:
         names = self.tally.names | {scope: db.table("tasks").get(task.id)["name"]}
         self.tally.names = {each: names[each] for each in (*self._opened, *names)}
         self.tally.holders.setdefault(scope, {})
-        return Store(db, self.tally, task, device)
+        return Store(db, self.tally, scope, device.backend)
+
+    def visit(self, scope: Scope) -> Store:
+        """The store of a task and device that some run has opened."""
+        return Store(self._db, self.tally, scope, self.subject(scope)[1].backend)
+
+    def scopes(self) -> list[dict[str, Any]]:
+        return queries.scopes(self._db)
 
     def subject(self, scope: Scope) -> tuple[Task, Device, TaskInfo]:
         return queries.subject(queries.scopes(self._db, scope)[0])
 
-    def close(self, stopped: str) -> None:
+    def last_settings(self) -> dict[str, Any]:
+        row = self._db.execute("SELECT settings FROM runs ORDER BY number DESC LIMIT 1").fetchone()
+        return (row and json.loads(row[0])) or {}
+
+    def question(self, id: str) -> tuple[Scope, Question] | None:
+        return find_question(self._db, id)
+
+    def close(self, stopped: str = "") -> None:
         try:
             with self._db.atomic():
                 ending = storable({"now": time.time(), "stopped": stopped, "run": self._run})

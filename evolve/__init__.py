@@ -1,6 +1,18 @@
 """Campaigns. The names here are the Python interface; the modules below are internal."""
 
 from device_agents.records import InfrastructureError, InputError
-from evolve.api import devices, evaluate, export, run, status
+from evolve.api import ask, devices, evaluate, export, run, status, tell
+from evolve.rebinning import rebin
 
-__all__ = ["InfrastructureError", "InputError", "devices", "evaluate", "export", "run", "status"]
+__all__ = [
+    "InfrastructureError",
+    "InputError",
+    "ask",
+    "devices",
+    "evaluate",
+    "export",
+    "rebin",
+    "run",
+    "status",
+    "tell",
+]

@@ -1,6 +1,7 @@
 """The commands, as functions. Each raises InputError for bad input and InfrastructureError for a fault of ours."""
 
 import contextlib
+import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,20 +12,24 @@ from archive.records import Proposal
 from archive.summary import Summary, summarise
 from device_agents.baselines import LABELS
 from device_agents.embedding import without_loaders
-from device_agents.languages import languages_in
+from device_agents.languages import languages_in, one_line
 from device_agents.languages.targets import target_named
-from device_agents.records import Device, InputError, Measurement
+from device_agents.records import Device, InputError, Measurement, from_plain
+from evolve import visit
 from evolve.campaign import Campaign, Plan
 from evolve.config import Config, load_config, parse_duration, parse_languages
+from evolve.director import KINDS
 from evolve.driver import drive
 from evolve.evaluation import build_files, judge_files
 from evolve.exporting import export_kernel
 from evolve.pool import Pool
 from evolve.progress import LogLines, Progress
-from evolve.sources import read_source
+from evolve.sources import MAX_SOURCE_BYTES, read_source
 from evolve.tasks import load_task, load_tasks
+from evolve.verdicts import Prompt, Verdict
 
 PathLike = str | os.PathLike[str]
+TOLD = "told"  # the author of an answer that names none
 
 
 def _paths(given: PathLike | Sequence[PathLike]) -> list[PathLike]:
@@ -65,13 +70,20 @@ def plan_run(
     tasks: PathLike | Sequence[PathLike], out: PathLike, budget: int | None, time: str | float | None, seed: int | None,
     model: str | None, api_base: str | None, language: str | Sequence[str] | None, device: str | None,
     set: Mapping[str, object] | None, start: PathLike | Sequence[PathLike], config: PathLike | None,
+    max_cost_usd: float | None, max_total_tokens: int | None,
 ) -> Plan:  # fmt: skip
     if budget is not None and (not isinstance(budget, int) or budget < 1):
         raise InputError(f"--budget must be a whole number, at least 1, not {budget!r}")
-    settings = _override(_settings(config, device), "llm", model=model or None, api_base=api_base or None)
+    for flag, cap in (("max-cost", max_cost_usd), ("max-tokens", max_total_tokens)):
+        if cap is not None and (not isinstance(cap, int | float) or not 0 < cap < math.inf):
+            raise InputError(f"--{flag} must be a number above zero, not {cap!r}")
+    settings = _override(
+        _settings(config, device), "llm", model=model or None, models=() if model else None, api_base=api_base or None,
+        max_cost_usd=max_cost_usd, max_total_tokens=max_total_tokens,
+    )  # fmt: skip
     languages, seconds = _languages(language) or None, _seconds("time", time)
     settings = _override(settings, "search", budget=budget, time=seconds, seed=seed, language=languages)
-    if api_base and not settings.llm.model:
+    if api_base and not settings.llm.proposers:
         raise InputError("--api-base needs --model, the name under which that server knows its model")
     starts = tuple(
         Proposal(without_loaders(read_source(path, "kernel")), "start", note=Path(path).name) for path in _paths(start)
@@ -106,6 +118,8 @@ def run(
     set: Mapping[str, object] | None = None,
     start: PathLike | Sequence[PathLike] = (),
     config: PathLike | None = None,
+    max_cost_usd: float | None = None,
+    max_total_tokens: int | None = None,
     quiet: bool = False,
 ) -> Summary:
     """Search for a faster kernel, and write `out/archive.db` and `out/best.py`. The same call resumes.
@@ -114,7 +128,10 @@ def run(
     and `time` (seconds, or such as "10m") bounds this call; with neither, the budget is 200 for each task. An interrupt
     stops it cleanly.
     """
-    plan = plan_run(task, out, budget, time, seed, model, api_base, language, device, set, start, config)
+    plan = plan_run(
+        task, out, budget, time, seed, model, api_base, language, device, set, start, config, max_cost_usd,
+        max_total_tokens,
+    )  # fmt: skip
     return carry_out(plan, Progress() if quiet else LogLines())
 
 
@@ -145,6 +162,71 @@ def evaluate(
         return drive(build_files(loaded, files, target, settings))
     baselines = ("eager",) if baseline == "eager" else tuple(LABELS)
     return drive(judge_files(loaded, files, baselines, profile, settings, (Progress() if quiet else LogLines()).say))
+
+
+def _at_the_desk(out: PathLike, config: PathLike | None, quiet: bool, **request: Any) -> dict[str, Any]:
+    say = (Progress() if quiet else LogLines()).say
+    return drive(visit.put(Path(out).expanduser(), request, load_config(config), say))
+
+
+def ask(
+    out: PathLike,
+    *,
+    kind: str | None = None,
+    task: str | None = None,
+    device: str | None = None,
+    language: str | None = None,
+    config: PathLike | None = None,
+) -> Prompt:
+    """The prompt that a model would get next, from a live or a stopped campaign. Answer it with `tell`.
+
+    By default it asks for a kernel. `task`, `device` and `language` choose among a campaign's searches.
+    """
+    kind = kind.strip().lower() if kind else None
+    if kind not in (None, "kernel", *KINDS):
+        raise InputError(f'unknown kind "{kind}"; choose from kernel, {", ".join(KINDS)}')
+    if len(languages := _languages(language)) > 1:
+        raise InputError("--language: a prompt is in one language")
+    where = {"task": task, "device": device, "language": next(iter(languages), None)}
+    return from_plain(
+        Prompt, _at_the_desk(out, config, False, do="ask", kind=None if kind == "kernel" else kind, **where)
+    )
+
+
+def tell(
+    out: PathLike, id: str, reply: str, *, model: str | None = None, config: PathLike | None = None, quiet: bool = False
+) -> Verdict:
+    """Judge `reply`, the text of an answer to the prompt `id` or just a candidate, into the campaign's archive.
+
+    A rejection is not an exception. A prompt may be answered more than once. `model` names the author in the archive.
+    """
+    _require_size(reply, "reply")
+    author = one_line(model or "", 100) or TOLD
+    return from_plain(Verdict, _at_the_desk(out, config, quiet, do="tell", id=id.strip(), reply=reply, model=author))
+
+
+def try_out(
+    out: PathLike,
+    source: str,
+    *,
+    profile: bool = False,
+    task: str | None = None,
+    device: str | None = None,
+    config: PathLike | None = None,
+) -> dict[str, Any]:
+    """The full check of a candidate's text on a campaign's task, beside its best. Nothing is stored."""
+    _require_size(source, "candidate")
+    return _at_the_desk(out, config, True, do="try", source=source, profile=profile, task=task, device=device)
+
+
+def _require_size(text: str, what: str) -> None:
+    if len(text) > MAX_SOURCE_BYTES:
+        raise InputError(f"the {what} is over the limit of 1 MB")
+
+
+def serve(out: PathLike, time: str | float | None, config: PathLike | None) -> None:
+    with contextlib.suppress(KeyboardInterrupt):
+        drive(visit.serve(Path(out).expanduser(), load_config(config), _seconds("time", time), LogLines().say))
 
 
 def status(out: PathLike) -> Summary:

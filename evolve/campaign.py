@@ -17,16 +17,20 @@ from device_agents.languages import languages_in
 from device_agents.records import Device, InfrastructureError, InputError, Task, TaskInfo
 from evolve import folder
 from evolve.config import Config
+from evolve.desk import Desk
+from evolve.desk_socket import Closing, Listener
+from evolve.director import Director
 from evolve.engine import open_engine
-from evolve.front import Front, Means
+from evolve.exporting import write_best
+from evolve.front import Front
 from evolve.language_plan import LanguagePlan
 from evolve.loop import Loop
-from evolve.model_lane import Models
+from evolve.means import Directors, Means
+from evolve.models import Models
 from evolve.pool import Pool
 from evolve.progress import Progress
 from evolve.running import Running
 from evolve.seats import Need, NoAgent
-from evolve.standalone import standalone
 
 DEFAULT_BUDGET = 200  # for each task
 _CONFIRMATION_S = 14.0
@@ -58,6 +62,8 @@ class Campaign:
         self._woken = asyncio.Event()
         self._fronts: list[Front] = []
         self._met: set[tuple[Task, str]] = set()  # each task with each kind of device that has been asked about it
+        self._loop: Loop | None = None
+        self._searching = True
         self.summary: Summary | None = None
 
     async def run(self) -> Summary:
@@ -67,16 +73,28 @@ class Campaign:
         async with contextlib.AsyncExitStack() as stack:
             # A new folder is made only once the tasks and the model are known to be usable.
             if resumed := (plan.out / queries.FILE_NAME).exists():
-                stack.enter_context(folder.locked(plan.out))
+                await folder.take(stack, plan.out, say)
             models = await self._start_models(stack)
             self._progress.phase("reaching the agents" if self._config.agents else "starting the agent")
             pool = await stack.enter_async_context(Pool(self._config, say))
             engine = await stack.enter_async_context(open_engine(self._config, say))
             languages = await self._plan_languages(pool)
-            self._means = Means(self._config, pool, engine, models, languages, plan.starts, self._woken.set)
+            directors = Directors(self._config.search, say, models.cost_of if models else None)
+            stack.callback(directors.close)
+            self._means = Means(
+                self._config,
+                pool,
+                engine,
+                directors,
+                languages,
+                models,
+                plan.starts,
+                self._woken.set,
+                self._within_budget,
+            )
             described = await self._describe_all()
             if not resumed:
-                stack.enter_context(folder.locked(plan.out))
+                await folder.take(stack, plan.out, say)
                 folder.require_usable(plan.out, plan.tasks)
             try:
                 return await self._with_archive(described)
@@ -84,14 +102,18 @@ class Campaign:
                 raise InfrastructureError(f"cannot write to {plan.out}: {error}. What was finished is kept") from None
 
     async def _start_models(self, stack: contextlib.AsyncExitStack) -> Models | None:
-        if self._config.llm.model is None:
+        if not self._config.llm.proposers:
             self._progress.say(NO_MODEL)
             return None
         models = Models(self._config.llm, self._progress.say)
         stack.push_async_callback(models.close)
         await models.start()
-        self._progress.say(f"model {models.proposer.model} at {models.proposer.address}")
+        for line in models.addresses:
+            self._progress.say(line)
         return models
+
+    def _within_budget(self) -> bool:
+        return self._loop is None or self._loop.free() >= 0
 
     def _left_s(self) -> float | None:
         return None if math.isinf(self._ends_at) else max(self._ends_at - time.monotonic(), 0.0)
@@ -170,7 +192,15 @@ class Campaign:
     def _add_front(self, task: Task, device: Device, info: TaskInfo) -> None:
         gaps = () if any(front.device.kind == device.kind for front in self._fronts) else device.sandbox_gaps
         store = self._writer.store(task, device, info)
-        front = Front(task, device, info, store, self._means, self._say_for, lambda f: self._write_best(f.scope))
+        front = Front(
+            task,
+            device,
+            info,
+            store,
+            self._means,
+            self._say_for,
+            lambda f: write_best(self._plan.out, self._writer, f.scope),
+        )
         front.follow_the_pool()
         self._fronts.append(front)
         for line in (f"{task.name} on {device.kind}", *warnings_about(gaps, info.warnings)):
@@ -191,21 +221,15 @@ class Campaign:
 
     def _write_all(self) -> None:
         for scope in self._writer.tally.names:
-            self._write_best(scope)
-
-    def _write_best(self, scope: Scope) -> None:
-        tally = self._writer.tally
-        if best := tally.holders[scope].get(BEST):
-            task, device, info = self._writer.subject(scope)
-            text = standalone(best, task.name, info, device)
-            if scope == next(iter(tally.names)):
-                folder.write_whole(self._plan.out / folder.BEST_FILE, text)
-            if len(tally.names) > 1:
-                folder.write_whole(folder.kernel_file(self._plan.out, task, device), text)
+            write_best(self._plan.out, self._writer, scope)
 
     async def _with_archive(self, described: list[tuple[Task, Device, TaskInfo]]) -> Summary:
-        settings = self._config.model_dump(mode="json", exclude={"llm": {"api_base"}, "agents": True, "ray": True})
-        writer = self._writer = Writer(self._plan.out / queries.FILE_NAME, settings)
+        out, config, say = self._plan.out, self._config, self._progress.say
+        writer = self._writer = Writer(out / queries.FILE_NAME, config.stored(), config.search.grid)
+        if writer.rebinned:
+            say("search.axes have changed, so the archive was re-binned")
+        if self._means.models:
+            self._means.models.count_from(writer.tally)
         stopped = "interrupted; the same command resumes"
         try:
             self._keep_the_lead()
@@ -215,7 +239,8 @@ class Campaign:
             if judged := writer.tally.outcomes.total():
                 self._progress.say(f"resuming after {judged} judged candidates")
             try:
-                reason = await self._search()
+                async with Listener(out, Desk(writer, config, self).answer, say):
+                    reason = await self._search()
             except (InputError, InfrastructureError):
                 # A model's quota, say, is no reason to leave the best unconfirmed.
                 await asyncio.gather(*(self._settle(front, patient=False) for front in self._fronts))
@@ -234,16 +259,34 @@ class Campaign:
         limit, pool = self._config.search.time, self._means.pool
         turns = math.ceil(len(self._fronts) / max(len(pool.devices), 1))
         reserve_s = min(_CONFIRMATION_S * turns, limit / 4) if limit else 0.0
-        loop = Loop(
+        loop = self._loop = Loop(
             self._fronts, self._means, self._writer.tally, self._budget, self._woken, self._admit, self._progress
         )
         pool.shorten_turns((self._left_s() or math.inf) / (4 * turns))
         deadline = self._ends_at - reserve_s
-        reason = await loop.run(deadline) or f"the time limit of {limit:g} s was reached"
+        try:
+            reason = await loop.run(deadline) or f"the time limit of {limit:g} s was reached"
+        finally:
+            self._searching = False
         for start in self._plan.starts:
             if not any(front.store.twin_of(start.source) for front in self._fronts):
                 self._progress.say(f"warning: {start.note} was not judged, as {reason}")
         return reason
+
+    async def front(self, scope: Scope) -> Front:
+        """For the desk."""
+        if scope[0] not in {task.id for task in self._plan.tasks}:
+            raise InputError(f"the live run does not include {self._writer.tally.names[scope]}; try again once it ends")
+        while (front := next((each for each in self._fronts if each.scope == scope), None)) and not front.failure:
+            if front.settled_in:
+                return front
+            if not self._searching:
+                raise Closing
+            await asyncio.sleep(0.1)
+        raise InfrastructureError(f"the live run is not searching on {scope[1]}; try again once it is, or has ended")
+
+    async def director(self, scope: Scope, language: str) -> Director:
+        return (await self.front(scope)).search_in(language).director
 
     async def _settle(self, front: Front, patient: bool) -> None:
         if BEST not in front.store.holders:
@@ -267,8 +310,8 @@ class Campaign:
             raise InfrastructureError(f"{reason}, before any agent had timed the baseline")
         if absent := self._means.pool.absent:
             reason += f", and {', '.join(absent)} was not answering"
-        if (models := self._means.models) and models.proposer.outage:
-            reason += f", and the model was not answering ({models.proposer.outage})"
+        if (models := self._means.models) and models.outage:
+            reason += f", and the model was not answering ({models.outage})"
             if not models.replies:
                 raise InfrastructureError(f"{reason}. It gave no reply in this run; the same command resumes")
         return reason

@@ -17,8 +17,10 @@ from rich.text import Text
 from archive.summary import Summary
 from device_agents.languages import LANGUAGES
 from device_agents.records import InfrastructureError, InputError
-from evolve import agent_commands, api, folder, tasks, terminal
+from evolve import agent_commands, api, desk_commands, folder, tasks, terminal, verdicts
+from evolve.mcp_server import mcp_command
 from evolve.progress import LogLines, printable
+from evolve.rebinning import rebin_command
 
 app = typer.Typer(
     help="Give it a PyTorch operator, get back a faster kernel that is proven right.",
@@ -78,12 +80,17 @@ def run(
     device: OnlyDevice = None,
     sets: Sets = None,
     start: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="A kernel of yours to start from.")] = None,
+    max_cost: Annotated[float | None, typer.Option(metavar="USD", help="The campaign's cap on money.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The campaign's cap on tokens, in and out.")] = None,
     config: ConfigFile = None,
     as_json: Json = False,
 ) -> None:
     """Search for a faster kernel. The same command resumes. With no limit given, the budget is 200 a task."""
     values = tasks.parse_sets(sets or [])
-    plan = api.plan_run(task, out, budget, time, seed, model, api_base, language, device, values, start or [], config)
+    plan = api.plan_run(
+        task, out, budget, time, seed, model, api_base, language, device, values, start or [], config, max_cost,
+        max_tokens,
+    )  # fmt: skip
     console = Console(stderr=True)
     live = sys.stderr.isatty() and not console.is_dumb_terminal
     with terminal.LiveView(console) if live else contextlib.nullcontext(LogLines()) as progress:
@@ -109,29 +116,16 @@ def evaluate(
 ) -> None:
     """Give each candidate the full check, and time it beside the baselines."""
     values = tasks.parse_sets(sets or [])
-    verdicts = api.evaluate(
+    results = api.evaluate(
         task, candidates, set=values, timeout=timeout, baseline=baseline, device=device, target=target, profile=profile,
         config=config,
     )  # fmt: skip
-    for path, m in zip(candidates, verdicts, strict=True):
-        if not as_json:
+    for path, m in zip(candidates, results, strict=True):
+        if as_json:
+            _emit({"candidate": path} | verdicts.figures(m))
+        else:
             Console().print(terminal.verdict_text(path, m), soft_wrap=True)
-            continue
-        _emit(
-            {
-                "candidate": path,
-                "accepted": m.accepted,
-                "reason": m.reason,
-                "message": m.message,
-                "latency_ms": m.latency_ms,
-                "speedup": {name: ratio.value for name, ratio in m.speedup.items()},
-                "interval": {name: (ratio.low, ratio.high) for name, ratio in m.speedup.items()},
-                "roofline_share": m.roofline_share,
-                "notes": m.notes,
-                "evidence": m.evidence,
-            }
-        )
-    raise typer.Exit(int(not all(m.accepted for m in verdicts)))
+    raise typer.Exit(int(not all(m.accepted for m in results)))
 
 
 @app.command()
@@ -164,6 +158,11 @@ def devices(config: ConfigFile = None, as_json: Json = False) -> None:
             Console().print(terminal.device_table(agent, device), "")
 
 
+app.command()(desk_commands.ask)
+app.command()(desk_commands.tell)
+app.command()(desk_commands.serve)
+app.command("mcp")(mcp_command)
+app.command("rebin")(rebin_command)
 app.command()(agent_commands.agent)
 app.command()(agent_commands.credentials)
 

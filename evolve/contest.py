@@ -7,14 +7,14 @@ import dataclasses
 import itertools
 import math
 import textwrap
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager
 
 from archive.records import BEST, Attempt, Proposal, Waiting, title_of
 from archive.store import Store
 from device_agents.baselines import LABELS, baseline_source
 from device_agents.languages import languages_in
-from device_agents.records import Candidate, Depth, Device, InfrastructureError, Job, Measurement, Ratio, Task
+from device_agents.records import Candidate, Depth, Device, InfrastructureError, Job, Measurement, Ratio, Reason, Task
 from evolve.config import JudgeConfig
 from evolve.engine import Engine
 from evolve.pool import Pool
@@ -23,8 +23,11 @@ from evolve.seats import Need
 
 OUR_OWN = ("inductor", "rule", "parameters")  # these may lean on libraries alone, and then hold no cell
 _MOST_REMATCHES = 3
+_DESK_PATIENCE_S = 120.0
 _WORTH_A_CHALLENGE = 1.015
 _WORTH_A_TRY = 0.95  # for the title of best, by one that is getting the full check anyway
+
+Queueing = Callable[[], AbstractContextManager[None]]
 
 
 def _through_the_baseline(ours: Measurement, theirs: Measurement) -> Ratio:
@@ -38,6 +41,16 @@ def _with_resource_use(m: Measurement, earlier: Measurement | None) -> Measureme
     """What a kernel uses is learnt when it is first built for its device."""
     kernels = earlier.evidence.get("kernels") if earlier and not m.evidence.get("kernels") else None
     return dataclasses.replace(m, evidence=m.evidence | {"kernels": kernels}) if kernels else m
+
+
+@dataclasses.dataclass(frozen=True)
+class Screened:
+    """A candidate that passed its screen, beside `rivals`, and has yet to be ranked."""
+
+    id: str
+    candidate: Candidate
+    measurement: Measurement
+    rivals: dict[str, Attempt]
 
 
 class Contest:
@@ -59,9 +72,15 @@ class Contest:
     def can_expect_an_agent(self, source: str) -> bool:
         return self._pool.expects(self.need(source))
 
+    async def await_an_agent(self, source: str) -> None:
+        """For a while, if one that could judge it may yet come."""
+        need = self.need(source)
+        await self._pool.wait_until(lambda: self._pool.capacity(need) or not self._pool.expects(need), _DESK_PATIENCE_S)
+
     async def _evaluate(
-        self, id: str, candidate: Candidate, depth: Depth, rivals: dict[str, Attempt], rehearsed: bool = True
-    ) -> Measurement:
+        self, id: str, candidate: Candidate, depth: Depth, rivals: dict[str, Attempt], rehearsed: bool = True,
+        profile: bool = False,
+    ) -> Measurement:  # fmt: skip
         near = rivals
         if not self._pool.capacity(self.need(candidate.source, *(rival.source for rival in rivals.values()))):
             near = {
@@ -69,6 +88,7 @@ class Contest:
             }
         others = {title: Candidate(rival.source, library_only=True) for title, rival in near.items()}
         job = Job(self._task, candidate, depth, others, timeout_s=self._config.timeout, rehearsed=rehearsed)
+        job = dataclasses.replace(job, profile=profile or self._store.grid.needs_counters)
         need = self.need(candidate.source, *(other.source for other in others.values()))
         m = await self._pool.ask(need, lambda agent: agent.evaluate(job), self.patience_s, subject=id)
         far = {t: _through_the_baseline(m, r.measurement) for t, r in rivals.items() if t not in near and m.speedup}
@@ -89,33 +109,78 @@ class Contest:
             self._say(f"warning: {LABELS[name]} itself fails the check. {measurement.message}")
         raise InfrastructureError("the reference does not pass its own check, so no kernel can")
 
-    def _titles(self, source: str, measurement: Measurement | None) -> list[str]:
+    def _titles(self, source: str, measurement: Measurement) -> list[str]:
         cell = self._store.cell_for(source, measurement)
-        return [BEST, title_of(cell, self._store.language_of(source))] if cell else [BEST]
+        return [BEST] if cell is None else [BEST, title_of(cell, self._store.language_of(source))]
 
     def _holders(self, titles: list[str]) -> dict[str, Attempt]:
         return {title: self._store.holders[title] for title in titles if title in self._store.holders}
 
-    async def judge(self, waiting: Waiting, queueing: Callable[[], AbstractContextManager[None]]) -> Attempt:
-        """`queueing` encloses each wait for a title, during which the candidate needs no device."""
-        id, source = waiting.id, waiting.proposal.source
+    async def try_out(self, source: str, profile: bool) -> Measurement:
+        """The full check, beside the best, with nothing stored."""
+        candidate, rivals = Candidate(source, profile or self._config.allow_library_only), self._holders([BEST])
+        await self.await_an_agent(source)
+        return await self._evaluate("", candidate, Depth.FULL, rivals, rehearsed=False, profile=profile)
+
+    async def screen(self, waiting: Waiting) -> Screened | Attempt:
+        """A verdict that leaves nothing to rank is stored, and returned as an attempt."""
+        id, source, parents = waiting.id, waiting.proposal.source, waiting.proposal.parents
         candidate = Candidate(source, waiting.library_only or self._config.allow_library_only)
         built = await self._engine.rehearse(self._task, source, self._device, self._config.timeout)
         if built and not built.accepted:
             return self._store.record_verdict(id, source, built, {})
-        rivals = self._holders(self._titles(source, None))
-        screen = await self._evaluate(id, candidate, Depth.SCREEN, rivals, rehearsed=built is not None)
-        screen = _with_resource_use(screen, built)
-        if screen.accepted and screen.latency_ms is None:  # an interpreter's check ranks nothing
+        # On a measured axis, it most often lands where its parent did.
+        guess = Measurement(Reason.OK, evidence=self._store.attempt(parents[0]).measurement.evidence if parents else {})
+        rivals = self._holders(self._titles(source, guess))
+        m = await self._evaluate(id, candidate, Depth.SCREEN, rivals, rehearsed=built is not None)
+        if m.accepted and m.latency_ms is None:  # an interpreter's check ranks nothing
             return self._store.record_verdict(id, source, await self._evaluate(id, candidate, Depth.FULL, {}), {})
-        while screen.accepted and (titles := self._worth_a_fight(source, screen, rivals)):
-            async with contextlib.AsyncExitStack() as stack:
-                with queueing():
-                    for title in titles:
-                        await stack.enter_async_context(self._fights[title])
-                if titles == self._worth_a_fight(source, screen, rivals):  # holders may have changed meanwhile
-                    return await self._challenge(id, candidate, screen, titles)
-        return self._store.record_verdict(id, source, screen, {})
+        m = _with_resource_use(m, built)
+        return Screened(id, candidate, m, rivals) if m.accepted else self._store.record_verdict(id, source, m, {})
+
+    async def rank(
+        self, screened: Screened, queueing: Queueing = contextlib.nullcontext, thorough: bool = False
+    ) -> Attempt:
+        """Let it challenge for the titles that it might win. If `thorough`, it gets the full check in any case.
+
+        `queueing` encloses each wait for a title, during which the candidate needs no device.
+        """
+        id, candidate, m = screened.id, screened.candidate, screened.measurement
+        while titles := self._worth_a_fight(candidate.source, m, screened.rivals):
+            async with self._fighting(titles, queueing):
+                if titles != self._worth_a_fight(candidate.source, m, screened.rivals):
+                    continue  # holders changed meanwhile
+                attempt = await self._challenge(id, candidate, m, titles)
+            moved = set(self._titles(candidate.source, attempt.measurement)) - {
+                BEST,
+                *self._titles(candidate.source, m),
+            }
+            if not moved or m.depth is not Depth.SCREEN or attempt.id in {h.id for h in self._store.holders.values()}:
+                return attempt
+            m = attempt.measurement  # the closer look put it in another cell
+        if thorough and m.depth is Depth.SCREEN:
+            m = _with_resource_use(await self._evaluate(id, candidate, Depth.FULL, {}), m)
+            if self._worth_a_fight(candidate.source, m, {}):
+                return await self.rank(Screened(id, candidate, m, {}), queueing)
+        return self._store.record_verdict(id, candidate.source, m, {})
+
+    def again(self, attempt: Attempt) -> Screened:
+        return Screened(
+            attempt.id, Candidate(attempt.source, self._may_lack_a_kernel(attempt)), attempt.measurement, {}
+        )
+
+    async def catch_up(self, screened: list[Attempt]) -> None:
+        """Rank attempts that have had only their screen."""
+        for attempt in screened:
+            await self.rank(self.again(attempt))
+
+    @contextlib.asynccontextmanager
+    async def _fighting(self, titles: list[str], queueing: Queueing = contextlib.nullcontext) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as stack:
+            with queueing():
+                for title in titles:
+                    await stack.enter_async_context(self._fights[title])
+            yield
 
     async def _challenge(self, id: str, candidate: Candidate, earlier: Measurement, titles: list[str]) -> Attempt:
         holders = self._holders(titles)
@@ -162,8 +227,8 @@ class Contest:
             m = attempt.measurement
             ahead = (m.fitness or 0) > 1.05 * (best.measurement.fitness or 1)
             if ahead and attempt.mutator != "baseline" and (m.evidence.get("busy_machine") or not only_if_disturbed):
-                candidate = Candidate(attempt.source, self._may_lack_a_kernel(attempt))
-                await self._challenge(attempt.id, candidate, m, self._titles(attempt.source, m))
+                async with self._fighting(titles := self._titles(attempt.source, m)):
+                    await self._challenge(attempt.id, self.again(attempt).candidate, m, titles)
                 return
 
     def _may_lack_a_kernel(self, attempt: Attempt) -> bool:

@@ -6,11 +6,25 @@ from typing import Any
 
 from archive import queries
 from archive.records import BEST
+from archive.summary import Scope
+from archive.writer import Writer
 from device_agents.languages import LANGUAGES
 from device_agents.records import InputError
 from evolve import folder
 from evolve.pool import is_wanted
 from evolve.standalone import is_export, standalone
+
+
+def write_best(out: Path, writer: Writer, scope: Scope) -> None:
+    """`best.py` is for the first task and device. With several, each also has a file of its own."""
+    tally = writer.tally
+    if best := tally.holders[scope].get(BEST):
+        task, device, info = writer.subject(scope)
+        text = standalone(best, task.name, info, device)
+        if scope == next(iter(tally.names)):
+            folder.write_whole(out / folder.BEST_FILE, text)
+        if len(tally.names) > 1:
+            folder.write_whole(folder.kernel_file(out, task, device), text)
 
 
 def export_kernel(out: Path, target: Path, task: str | None, device: str | None, language: str | None) -> None:
@@ -19,7 +33,7 @@ def export_kernel(out: Path, target: Path, task: str | None, device: str | None,
     if target.is_file() and target.stat().st_size and not is_export(target):
         raise InputError(f"{target} exists and is not an earlier export; remove it, or choose another name")
     with contextlib.closing(queries.connect_read_only(out)) as db:
-        scopes = _matching(queries.scopes(db), task, device)
+        scopes = matching(queries.scopes(db), task, device)
         standing = [(scope, queries.holders(db, scope["task"], scope["device"])) for scope in scopes]
     for scope, holders in standing:
         fitting = [each for each in holders.values() if language in (None, each.language)]
@@ -36,7 +50,7 @@ def export_kernel(out: Path, target: Path, task: str | None, device: str | None,
     )
 
 
-def _matching(scopes: list[dict[str, Any]], task: str | None, device: str | None) -> list[dict[str, Any]]:
+def matching(scopes: list[dict[str, Any]], task: str | None, device: str | None) -> list[dict[str, Any]]:
     """With no `task`, those of the first."""
     if not scopes:
         return []

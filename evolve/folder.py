@@ -1,10 +1,12 @@
 """A campaign's folder: whose it is, who may write to it, and writing a file whole or not at all."""
 
+import asyncio
 import contextlib
 import fcntl
+import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from archive import queries
@@ -13,6 +15,8 @@ from device_agents.records import Device, InputError, Task
 
 BEST_FILE = "best.py"
 KERNELS = "kernels"
+VISIT, SERVE = "visit", "serve"
+_MOST_TRIES = 6000
 
 
 def require_usable(folder: Path, tasks: Sequence[Task]) -> None:
@@ -50,22 +54,47 @@ def kernel_file(folder: Path, task: Task, device: Device) -> Path:
     return home / f"{re.sub(r'[^a-z0-9]+', '_', device.kind.lower()).strip('_')[:200]}.py"
 
 
+class Taken(InputError):
+    """Another process is the folder's writer. One that is there `briefly` only came to ask or tell."""
+
+    def __init__(self, folder: Path, purpose: str) -> None:
+        self.briefly = purpose == VISIT
+        what = "`kernelfarm serve` is" if purpose == SERVE else "a campaign is"
+        super().__init__(f"{what} already running in {folder}; see it with: kernelfarm status {folder}")
+
+
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, purpose: str = "run") -> Iterator[None]:
     """Be the folder's one writer. The system frees the lock when its holder dies."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        file = (folder / ".lock").open("a")
+        file = (folder / ".lock").open("a+b", buffering=0)
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}") from None
     with file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise InputError(
-                f"a campaign is already running in {folder}; see it with: kernelfarm status {folder}"
-            ) from None
+            raise Taken(folder, os.pread(file.fileno(), 16, 0).decode(errors="replace") or VISIT) from None
+        with contextlib.suppress(OSError):
+            file.truncate(0)
+            file.write(purpose.encode())
         yield
+
+
+async def take(
+    stack: contextlib.AsyncExitStack, folder: Path, say: Callable[[str], None], purpose: str = "run"
+) -> None:
+    """Hold the lock until `stack` closes. A `tell` that has it is waited for."""
+    for tries in itertools.count(1):
+        try:
+            return stack.enter_context(locked(folder, purpose))
+        except Taken as taken:
+            if not taken.briefly or tries > _MOST_TRIES:
+                raise
+            if tries == 10:
+                say("waiting for an answer that is being judged")
+        await asyncio.sleep(0.1)
 
 
 def write_whole(path: Path, text: str) -> None:

@@ -3,36 +3,19 @@
 import dataclasses
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from archive.records import BEST, Proposal, Waiting
 from archive.store import Store
 from device_agents.baselines import LABELS
 from device_agents.languages import LANGUAGES, default_language, languages_in
 from device_agents.records import Device, Problem, Task, TaskInfo
-from evolve.config import Config
 from evolve.contest import Contest
-from evolve.engine import Engine
 from evolve.keyless_lane import KeylessLane
-from evolve.language_plan import LanguagePlan
-from evolve.model_lane import ModelLane, Models
-from evolve.pool import Pool
+from evolve.means import Means
+from evolve.model_lane import ModelLane
 from evolve.running import Running
 from evolve.search import Search
 from evolve.seats import Need
-
-
-@dataclass(frozen=True)
-class Means:
-    """What all the fronts of a run share."""
-
-    config: Config
-    pool: Pool
-    engine: Engine
-    models: Models | None
-    languages: LanguagePlan
-    starts: tuple[Proposal, ...]
-    wake: Callable[[], None]
 
 
 class Front:
@@ -60,6 +43,12 @@ class Front:
         return any(search.running.count("seeds") for search in self.searches.values())
 
     @property
+    def settled_in(self) -> bool:
+        """Whether it has its baselines, and has taken up all that earlier runs left."""
+        reading = any(search.running.count("stored replies") for search in self.searches.values())
+        return self.ready and bool(self._placed) and not reading
+
+    @property
     def owes_a_baseline(self) -> bool:
         """Whether its baseline is on the way, and will take one from the budget."""
         return bool(self.running.count("baseline")) and BEST not in self.store.holders
@@ -73,12 +62,15 @@ class Front:
         devices = [device for _, device in self._means.pool.devices if device.kind == self.device.kind]
         searched = [name for device in devices for name in plan.searched_on(device)]
         for name in dict.fromkeys([*searched, *(name for device in devices for name in sorted(plan.runs(device)))]):
-            if name not in self.searches:
-                keyless = KeylessLane(self.store, self.device, name, self._means.engine, self._rng)
-                self.searches[name] = Search(
-                    name, self.store, self.contest, keyless, self._means.wake, self.say, self._means.config.lease
-                )
-            self.searches[name].proposes |= name in searched
+            self.search_in(name).proposes |= name in searched
+
+    def search_in(self, language: str) -> Search:
+        if language not in self.searches:
+            store, means = self.store, self._means
+            director = means.directors.of(store, Problem(self.task, self.info, self.device, language))
+            keyless = KeylessLane(store, self.device, language, means.engine, self._rng, means.config.search)
+            self.searches[language] = Search(director, store, self.contest, keyless, means, self._rng, self.say)
+        return self.searches[language]
 
     def reap(self) -> None:
         for running in (self.running, *(search.running for search in self.searches.values())):
@@ -104,8 +96,12 @@ class Front:
         for warning in info.warnings[len(self.info.warnings) :]:
             self.say(f"warning: {warning}")
         self.info = info
+        self.store.record_info(info)
+        for search in self.searches.values():
+            search.director.problem = dataclasses.replace(search.director.problem, info=info)
         if BEST not in self.store.holders:
             await self.contest.enter_baseline(info.baseline_ms)
+        self.running.launch("catching up", self.contest.catch_up(self.store.unchallenged()))
         self.ready = True
 
     async def _draw_seeds(self, need: Need) -> None:
@@ -120,14 +116,14 @@ class Front:
         """Once it is ready, give each new search its model, what an earlier run left, and its seeds."""
         for language, search in self.searches.items():
             if search.proposes and self._means.models and search.model is None:
-                problem = Problem(self.task, self.info, self.device, language)
                 search.model = ModelLane(
-                    problem, self.store, search.backlog, self._means.models, self._means.engine, self._rng, self.say
+                    search.director, self.store, search.backlog, self._means.models, self._means.engine, self.say
                 )
-                search.running.launch("stored replies", search.model.read_stored_replies())
             if language not in self._placed:
                 self._placed.add(language)
                 self._place(search)
+                if calls := self.store.dialogue.unread(language):
+                    search.running.launch("stored replies", search.read_stored_replies(calls))
         while self._seeds:
             search = self.searches[default_language(self.device.backend)]
             if waiting := search.keyless.offer(self._seeds.pop(0)):

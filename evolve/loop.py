@@ -9,7 +9,8 @@ from collections.abc import Callable
 from archive.records import BEST
 from archive.summary import Tally
 from device_agents.records import InfrastructureError, InputError
-from evolve.front import Front, Means
+from evolve.front import Front
+from evolve.means import Means
 from evolve.progress import Progress
 from evolve.running import Running
 from evolve.search import Search
@@ -82,7 +83,8 @@ class Loop:
             for front in self._live:
                 front.follow_the_pool()
 
-    def _free(self) -> float:
+    def free(self) -> float:
+        """What is left of the budget, once all that is being judged has its verdict."""
         if self._budget is None:
             return math.inf
         promised = sum(search.judging for _, search in self._searches) + sum(f.owes_a_baseline for f in self._live)
@@ -91,11 +93,12 @@ class Loop:
     def _turn(self) -> str | None:
         """Start all that can be started. Returns why the run is over, if it is."""
         if self._budget is not None and self._tally.outcomes.total() >= self._budget:
-            answering = self._means.models and not self._means.models.proposer.outage
+            answering = self._means.models and not self._means.models.outage
             paying = answering and any(search.running.count("ask") for _, search in self._searches)
-            return None if paying else f"the budget of {self._budget} candidates is spent"
+            ranking = any(search.running.count("judge") for _, search in self._searches)  # a template, once tuned
+            return None if paying or ranking else f"the budget of {self._budget} candidates is spent"
         for front in self._live:
-            if front.ready or (self._pool.capacity(front.need) and (self._free() > 0 or BEST in front.store.holders)):
+            if front.ready or (self._pool.capacity(front.need) and (self.free() > 0 or BEST in front.store.holders)):
                 front.open()
             if front.ready:
                 front.supply()
@@ -119,7 +122,7 @@ class Loop:
         return [(front, search, count) for front, search, count in slots if count and (front.ready or search.proposes)]
 
     def _feed(self, hungry: list[tuple[Front, Search, int]]) -> None:
-        free = self._free()
+        free = self.free()
         shares = [free] * len(hungry) if math.isinf(free) else level_up([s.spent for _, s, _ in hungry], int(free))
         for (front, search, slots), share in zip(hungry, shares, strict=True):
             if front.ready:
@@ -131,6 +134,8 @@ class Loop:
             raise InfrastructureError("the agent failed on the last candidates; the same command tries them again")
         if any(search.hungry and search.proposes for search in searches):
             raise InfrastructureError("the agents that could go on have left, or refuse us; the same command resumes")
+        if self._means.models and self._means.models.capped:
+            return self._means.models.capped
         if replies := [search.model.fruitless for search in searches if search.model]:
             return f"the model's last {min(replies)} replies held nothing new to judge"
         return "every rewrite and parameter that applies has been tried; a model could go further"

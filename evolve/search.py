@@ -4,16 +4,20 @@ import asyncio
 import collections
 import contextlib
 import math
+import random
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
-from archive.records import Attempt, Waiting
+from archive.records import Attempt, Call, Waiting
 from archive.store import Store
 from device_agents.records import InfrastructureError, Reason
 from evolve.contest import Contest
+from evolve.director import MUTATORS, Director
+from evolve.judging import Judged, Judging
 from evolve.keyless_lane import KeylessLane
-from evolve.model_lane import MUTATORS, ModelLane
+from evolve.means import Means
+from evolve.model_lane import ModelLane
 from evolve.pool import KillsAgents
 from evolve.running import Running
 from evolve.seats import NoAgent
@@ -33,28 +37,34 @@ class Search:
     """Driven by `step`. Cancelling its work loses nothing: what is not yet judged stays in the archive."""
 
     def __init__(
-        self, language: str, store: Store, contest: Contest, keyless: KeylessLane, wake: Callable[[], None],
-        say: Callable[[str], None], lease_s: float,
+        self, director: Director, store: Store, contest: Contest, keyless: KeylessLane, means: Means,
+        rng: random.Random, say: Callable[[str], None],
     ) -> None:  # fmt: skip
-        self.language, self.keyless = language, keyless
-        self._store, self._contest, self._say = store, contest, say
-        self.backlog, self.running, self._wake = Backlog(), Running(wake), wake
+        self.language, self.director, self.keyless = director.problem.language, director, keyless
+        self._store, self._contest, self._means, self._say = store, contest, means, say
+        self.backlog, self.running = Backlog(), Running(means.wake)
+        self._judging = Judging(store, contest, rng, means.config.search.tuning, self._queueing, keyless.learn)
+        self._in_hand: set[str] = set()
         self.model: ModelLane | None = None
         self.proposes = False  # otherwise it only judges the seeds, their first rewrites, and what it is given
         self.faults = 0  # candidates in a row that were put aside
-        self._lease_s, self._judged_before = lease_s, store.judged(language)
+        self._lease_s = means.config.lease
         self._cleared: set[str] = set()
         self._unwell_since: float | None = None
         self._stage = "seeds"
         self._proposed: collections.Counter[str] = collections.Counter()
-        self.judging = self._queued = self._verdicts = 0
+        self._queued = self._verdicts = 0
         self._asked_at = -1  # the count of verdicts when the model was last asked
         self._exhausted_at = -1  # and when the keyless mutators last had nothing new
 
     @property
+    def judging(self) -> int:
+        return len(self._in_hand)
+
+    @property
     def spent(self) -> int:
         """What it has taken of the budget, with what is being judged."""
-        return self._judged_before + self._verdicts + self.judging
+        return self._store.judged(self.language) + self.judging
 
     @property
     def hungry(self) -> bool:
@@ -80,8 +90,9 @@ class Search:
             if waiting := self.keyless.migrate():
                 self.backlog.add(waiting)
         while self.backlog and share > 0 and self.judging < slots:
-            self.judging, share = self.judging + 1, share - 1
-            self.running.launch("judge", self._judge(self.backlog.take()))
+            waiting, share = self.backlog.take(), share - 1
+            self._in_hand.add(waiting.id)
+            self.running.launch("judge", self._judge(waiting))
         if may_propose:
             self._propose(share - len(self.backlog) - self.running.count("ask", "keyless"), slots, width)
 
@@ -145,7 +156,7 @@ class Search:
     def _queueing(self) -> Iterator[None]:
         """Early on, many candidates wait to fight for one title. Others keep the devices busy meanwhile."""
         self._queued += 1
-        self._wake()
+        self._means.wake()
         try:
             yield
         finally:
@@ -153,7 +164,8 @@ class Search:
 
     async def _judge(self, waiting: Waiting) -> None:
         try:
-            attempt = await self._contest.judge(waiting, self._queueing)
+            is_a_template = waiting.proposal.mutator in (*MUTATORS, "start")
+            judged = await self._judging.judge(waiting, self._means.within_budget if is_a_template else None)
         except NoAgent as error:
             await asyncio.sleep(0.1)
             if self._contest.can_expect_an_agent(waiting.proposal.source):
@@ -163,13 +175,46 @@ class Search:
         except InfrastructureError as error:
             await self._find_the_fault(waiting, error)
         else:
-            self.faults, self._verdicts, self._unwell_since = 0, self._verdicts + 1, None
-            self._cleared.discard(waiting.id)
-            self._report(attempt)
-            if self.model:
-                self.model.learn(attempt)
+            self._note(judged)
         finally:
-            self.judging -= 1
+            self._in_hand.discard(waiting.id)
+
+    async def judge_now(self, id: str) -> None:
+        """Give a told proposal the full check, ahead of the backlog and whatever the budget."""
+        while id in self._in_hand:
+            await asyncio.sleep(0.1)
+        if (waiting := self._store.pending(id)) is None:
+            return
+        self.backlog.discard(id)
+        self._in_hand.add(id)
+        try:
+            await self._contest.await_an_agent(waiting.proposal.source)
+            self._note(await self._judging.judge(waiting, lambda: True, thorough=True))
+        except InfrastructureError as error:
+            if isinstance(error, KillsAgents):
+                self._store.set_aside(id, str(error), for_good=True)
+            raise
+        finally:
+            self._in_hand.discard(id)
+            self._means.wake()
+
+    def _note(self, judged: Judged) -> None:
+        self.faults, self._verdicts, self._unwell_since = 0, self._verdicts + 1, None
+        self._cleared.discard(judged.attempt.id)
+        self._report(judged.attempt)
+        self.director.learn(judged.attempt, judged.ranked)
+        self.keyless.learn(judged.attempt)
+
+    async def read_stored_replies(self, calls: list[tuple[int, Call]]) -> None:
+        """Use what was paid for, or told, but not read before the process ended."""
+        for number, call in calls:
+            if not call.question.mutator:
+                self.director.read_advice(number, call)
+            elif waiting := self._store.pending(await self.read_kernel(number, call)):
+                self.backlog.add(waiting)
+
+    async def read_kernel(self, number: int, call: Call) -> str:
+        return await self.director.read_kernel(number, call, self._means.engine)
 
     async def _find_the_fault(self, waiting: Waiting, error: InfrastructureError) -> None:
         """A candidate is put aside only if it fails while a kernel that is known to be right does not."""

@@ -6,14 +6,15 @@ with `Operation: NAME`. Every input is clipped, so a prompt's size has a bound.
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jinja2
 
-from archive.descriptors import describe_cell
-from archive.records import Attempt, Cell
+from archive.records import Attempt
 from device_agents.languages import LANGUAGES, clip, fence, one_line
 from device_agents.records import Problem
+from mutators.bottleneck import Bottleneck
 
 Messages = list[dict[str, str]]
 
@@ -23,43 +24,42 @@ MAX_PARENT_CHARS = 32_000
 MAX_QUOTED_REPLY_CHARS = 8_000
 
 
+@dataclass(frozen=True)
+class Brief:
+    """What the search has learnt, for one prompt. Whatever is empty is left out of it."""
+
+    bottleneck: Bottleneck | None = None  # the parent's
+    tries: Sequence[str] = ()
+    lessons: Sequence[str] = ()
+    guidance: str = ""
+    target: str = ""
+    hints: Sequence[str] = ()
+    plan: str = ""
+    buggy_tries: int = 0  # at the plan
+    wants_ideas: bool = False
+
+
 def mutation_prompt(
-    problem: Problem,
-    parent: Attempt,
-    target: Cell,
-    *,
-    best: Attempt | None = None,
-    rewrite: bool = False,
-    setbacks: Sequence[str] = (),
+    problem: Problem, kind: str, parent: Attempt, brief: Brief, *, best: Attempt | None = None
 ) -> Messages:
-    """Ask for a faster child of `parent`, or with `rewrite` for a new design. The last few `setbacks` are shown."""
-    return _prompt(
-        problem,
-        "rewrite" if rewrite else "mutate",
-        parent=parent,
-        best=None if best is None or best.id == parent.id else best,
-        target=describe_cell(target, problem.language),
-        setbacks=list(setbacks),
-    )
+    """Ask for a child of `parent`: "mutate" for a change, "rewrite" for a new design, "plan" for the brief's."""
+    return _about(problem, kind, parent, brief=brief, best=None if best is None or best.id == parent.id else best)
 
 
-def crossover_prompt(
-    problem: Problem, first: Attempt, second: Attempt, target: Cell, *, setbacks: Sequence[str] = ()
-) -> Messages:
+def crossover_prompt(problem: Problem, first: Attempt, second: Attempt, brief: Brief) -> Messages:
     """Ask for a child with the strengths of both parents. Edits in the reply apply to `first`."""
-    target_text = describe_cell(target, problem.language)
-    return _prompt(problem, "crossover", parent=first, second=second, target=target_text, setbacks=list(setbacks))
+    return _about(problem, "crossover", first, second=second, brief=brief)
 
 
 def port_prompt(problem: Problem, donor: Attempt) -> Messages:
     """Ask for a winner in another language, perhaps from another device, to be carried into this problem's."""
     origin, language = LANGUAGES[donor.language or problem.language], LANGUAGES[problem.language]
-    return _prompt(problem, "port", parent=donor, origin=origin, language=language, here=problem.device.kind)
+    return _about(problem, "port", donor, origin=origin, language=language, here=problem.device.kind)
 
 
 def repair_prompt(problem: Problem, failed: Attempt) -> Messages:
     """Ask for the fault that the judge found to be mended. Edits in the reply apply to `failed`."""
-    return _prompt(problem, "repair", parent=failed)
+    return _about(problem, "repair", failed)
 
 
 def retry_prompt(messages: Sequence[Mapping[str, str]], reply: str, complaint: str) -> Messages:
@@ -73,13 +73,14 @@ def retry_prompt(messages: Sequence[Mapping[str, str]], reply: str, complaint: s
     ]
 
 
-def _prompt(problem: Problem, operation: str, *, parent: Attempt, **values: Any) -> Messages:
+def prompt(problem: Problem, operation: str, **values: Any) -> Messages:
+    """The search's system message, and the template of that name."""
     system = _render("system", problem=problem, language=LANGUAGES[problem.language])
-    editable = len(parent.source) <= MAX_PARENT_CHARS
-    return [
-        {"role": "system", "content": system},
-        {"role": "user", "content": _render(operation, parent=parent, editable=editable, **values)},
-    ]
+    return [{"role": "system", "content": system}, {"role": "user", "content": _render(operation, **values)}]
+
+
+def _about(problem: Problem, operation: str, parent: Attempt, **values: Any) -> Messages:
+    return prompt(problem, operation, parent=parent, editable=len(parent.source) <= MAX_PARENT_CHARS, **values)
 
 
 def _render(template: str, **values: Any) -> str:

@@ -39,6 +39,9 @@ class Backlog:
         if id in self._entries:
             self._entries[id].priority = priority
 
+    def discard(self, id: str) -> None:
+        self._entries.pop(id, None)
+
     def take(self) -> Waiting:
         """The most promising, and among equals the oldest."""
         chosen = max(

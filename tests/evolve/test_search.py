@@ -12,7 +12,7 @@ import pytest
 
 import archive
 import evolve
-from archive.records import Call
+from archive.records import Call, Question
 from archive.writer import Writer
 from device_agents.records import InfrastructureError
 from evolve.tasks import load_task
@@ -221,7 +221,7 @@ def test_a_stored_reply_is_read_on_resume_and_not_asked_for_again(task, out, rep
     first = run(task, out, replayed, budget=2)
     writer = Writer(out / "archive.db", {})
     store = writer.store(load_task(task), replayed.device(), replayed.describe(None))
-    store.record_call(Call("mutate", "mutation", (first.best.id,), "scripted", [], fenced(kernel(1)), language="cpp"))
+    store.dialogue.record(Call(Question("mutate", "mutation", (first.best.id,), [], "cpp"), "m", fenced(kernel(1))))
     writer.close("killed")
     with ScriptedLLM(ever_new()) as llm:
         summary = run(task, out, replayed, llm, budget=3)

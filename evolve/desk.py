@@ -1,0 +1,145 @@
+"""Where a person or a coding agent stands in for the model. It runs in whichever process holds the folder's lock."""
+
+import asyncio
+import dataclasses
+import weakref
+from typing import Any, Protocol
+
+from archive.records import BEST, Attempt, Call, Question
+from archive.store import Store
+from archive.summary import Best, Scope
+from archive.writer import Writer
+from device_agents.embedding import without_loaders
+from device_agents.languages import LANGUAGES, default_language
+from device_agents.records import Depth, InfrastructureError, InputError
+from evolve.config import Config
+from evolve.director import Director
+from evolve.exporting import matching
+from evolve.front import Front
+from evolve.verdicts import Prompt, Verdict, figures
+
+
+class Host(Protocol):
+    """A live run, or a visit to a stopped one. Only a front needs an agent."""
+
+    async def director(self, scope: Scope, language: str) -> Director: ...
+
+    async def front(self, scope: Scope) -> Front: ...
+
+
+class Desk:
+    """If it `confirms`, a new best is confirmed before its verdict is given."""
+
+    def __init__(self, writer: Writer, config: Config, host: Host, confirms: bool = False) -> None:
+        self._writer, self._config, self._host, self._confirms = writer, config, host, confirms
+        self._turns: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+
+    async def answer(self, request: dict[str, Any]) -> dict[str, Any]:
+        """`request` has the name of a method under "do", and its arguments."""
+        arguments = dict(request)
+        match arguments.pop("do"):
+            case "ask":
+                return (await self.ask(**arguments)).to_dict()
+            case "tell":
+                return (await self.tell(**arguments)).to_dict()
+            case "try":
+                return await self.try_out(**arguments)
+        raise InfrastructureError("the live campaign does not know this request; it may be an older kernelfarm")
+
+    def _scope(self, task: str | None, device: str | None) -> Scope:
+        if not (scopes := matching(self._writer.scopes(), task, device)):
+            raise InputError("the campaign has no task yet; run it first")
+        return scopes[0]["task"], scopes[0]["device"]
+
+    async def ask(self, kind: str | None, task: str | None, device: str | None, language: str | None) -> Prompt:
+        scope = self._scope(task, device)
+        where = self._writer.subject(scope)[1]
+        fitting = [name for name in self._config.search.language if where.backend in LANGUAGES[name].backends]
+        language = language or next(iter(fitting or self._config.search.language), default_language(where.backend))
+        if language != "triton" and where.backend not in LANGUAGES[language].backends:
+            raise InputError(f"{LANGUAGES[language].label} kernels do not run on {where.name}")
+        director = await self._host.director(scope, language)
+        question = self._writer.visit(scope).dialogue.hand_out(director.for_the_desk(kind))
+        return Prompt(str(question.id), question.kind, language, question.messages)
+
+    async def tell(self, id: str, reply: str, model: str) -> Verdict:
+        if (found := self._writer.question(id)) is None:
+            raise InputError(f'this campaign has handed out no prompt with the id "{id[:40]}"; get one with ask')
+        scope, question = found
+        if not question.mutator:
+            director, call = await self._host.director(scope, question.language), Call(question, model, reply)
+            used, message = director.read_advice(self._writer.visit(scope).dialogue.record(call), call)
+            return Verdict(used, "ok" if used else "unparsable", message)
+        async with self._turns.setdefault(id, asyncio.Lock()):
+            return await self._judge(await self._host.front(scope), question, Call(question, model, reply))
+
+    async def _judge(self, front: Front, question: Question, call: Call) -> Verdict:
+        """The same answer again, after an interruption, carries on from where it was."""
+        store, search, best_before = front.store, front.search_in(question.language), front.store.holders[BEST]
+        earlier = store.dialogue.replies_to(str(question.id))
+        number, id = next(((n, made) for n, text, made in earlier if text == call.reply), (None, None))
+        if number is None or (id and self._is_over(store, id)):
+            number, id = store.dialogue.record(call), None
+        id = id or await search.read_kernel(number, call)
+        row = store.row(id)
+        if row["state"] == "duplicate" and store.pending(twin := store.twin_of(row["source"]) or id):
+            id, row = twin, store.row(twin)
+        if row["state"] in ("duplicate", "unparsable"):
+            return Verdict(False, row["state"], _not_judged(store, row), best=_best(store))
+        for _, _, superseded in earlier:
+            store.owe_repair(superseded or "", None)
+        if row["state"] == "judged":
+            await front.contest.rank(front.contest.again(store.attempt(id)), thorough=True)
+        await search.judge_now(id)
+        if (row := store.row(id))["state"] != "judged":
+            raise InfrastructureError(f"it was stored as {id}, but could not be judged: {row['message']}")
+        if self._confirms and store.holders[BEST].id != best_before.id:
+            await front.contest.settle()
+        return _verdict(store, search.director, store.attempt(id), store.attempt(row["tuned"] or id))
+
+    @staticmethod
+    def _is_over(store: Store, id: str) -> bool:
+        row = store.row(id)
+        was_cut_short = row["accepted"] and row["depth"] == Depth.SCREEN and not row["tuned"]
+        return row["state"] != "pending" and not was_cut_short
+
+    async def try_out(self, source: str, profile: bool, task: str | None, device: str | None) -> dict[str, Any]:
+        front = await self._host.front(self._scope(task, device))
+        source = without_loaders(source)
+        m, language = await front.contest.try_out(source, profile), front.store.language_of(source)
+        attempt = Attempt("", source, "", m, language=language, device=front.device.kind)
+        over = m.versus.get(BEST)
+        more = {"bottleneck": _bottleneck(front.search_in(language).director, attempt), "best": _best(front.store)}
+        return figures(m) | more | {"over_the_best": over and dataclasses.asdict(over)}
+
+
+def _not_judged(store: Store, row: dict[str, Any]) -> str:
+    twin = store.row(store.twin_of(row["source"]) or row["id"]) if row["state"] == "duplicate" else row
+    if twin["state"] != "judged":
+        return str(row["message"])
+    outcome = f"ran at {twin['speedup']:.2f}x the baseline" if twin["speedup"] else f"was judged {twin['reason']}"
+    return f"{row['message']}, which {outcome}"
+
+
+def _best(store: Store) -> dict[str, Any]:
+    return dataclasses.asdict(Best.of(store.holders[BEST]))
+
+
+def _bottleneck(director: Director, attempt: Attempt) -> dict[str, str] | None:
+    found = director.experience.bottleneck(director.problem, attempt)
+    return found._asdict() if found else None
+
+
+def _verdict(store: Store, director: Director, told: Attempt, ranked: Attempt) -> Verdict:
+    titles = [title for title, holder in store.holders.items() if holder.id == ranked.id]
+    tuned = {"id": ranked.id, "note": ranked.note} | figures(ranked.measurement) if ranked.id != told.id else None
+    return Verdict(
+        **figures(told.measurement),
+        id=told.id,
+        depth=told.measurement.depth.value,
+        elite=any(title != BEST for title in titles),
+        new_best=BEST in titles,
+        tuned=tuned,
+        bottleneck=_bottleneck(director, ranked),
+        best=_best(store),
+    )

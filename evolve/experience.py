@@ -1,0 +1,85 @@
+"""What a search has learnt that a prompt can use: bottlenecks, past tries, lessons, plans and guidance."""
+
+import random
+
+from archive.dialogue import Answer
+from archive.lessons import LessonBook
+from archive.records import BEST, Attempt, Question
+from archive.store import Store
+from device_agents.languages import one_line
+from device_agents.records import Problem
+from evolve.config import SearchConfig
+from mutators.bottleneck import Bottleneck, diagnose
+from mutators.guidance import Guide
+from mutators.plans import Planner
+from mutators.prompts import Brief
+
+_TRIES_SHOWN = _LESSONS = 10
+
+
+def _outcome(answer: Answer) -> str:
+    if answer.state == "duplicate":
+        return "the same code as an earlier attempt"
+    if answer.reason != "ok":
+        return f"rejected ({answer.reason}): {one_line(answer.message or '', 160)}"
+    if answer.speedup is None:
+        return "right, but not timed"
+    return f"{answer.speedup:.2f}x the baseline"
+
+
+class Experience:
+    """For one task, device and language. All of it is read from the archive, so a new process knows it too."""
+
+    def __init__(self, store: Store, language: str, settings: SearchConfig, lessons: LessonBook | None) -> None:
+        self._store, self._language, self._settings, self._lessons = store, language, settings, lessons
+        self.planner = Planner(store.rows("plans", language)) if settings.plans else None
+        self.guide = Guide(store.rows("guidance", language), language) if settings.guidance else None
+
+    def bottleneck(self, problem: Problem, attempt: Attempt) -> Bottleneck | None:
+        here = attempt.device == problem.device.kind
+        return diagnose(problem, attempt) if self._settings.bottlenecks and here else None
+
+    def tries(self) -> list[str]:
+        """A line for each of the latest replies that has had its verdict."""
+        answers = self._store.dialogue.answers(2 * _TRIES_SHOWN, self._language)
+        settled = [each for each in answers if each.state in ("judged", "duplicate")][-_TRIES_SHOWN:]
+        return [f"{one_line(each.note or 'An attempt', 200)} => {_outcome(each)}" for each in settled]
+
+    def brief(self, problem: Problem, parent: Attempt, rng: random.Random) -> tuple[Brief, int | None]:
+        """And the number of the guidance in it."""
+        bottleneck = self.bottleneck(problem, parent)
+        lessons = self._lessons.recall(problem, bottleneck and bottleneck.name, _LESSONS) if self._lessons else []
+        variant = self.guide.choose(rng) if self.guide else None
+        brief = Brief(
+            bottleneck=bottleneck,
+            tries=self.tries(),
+            lessons=[lesson.line() for lesson in lessons],
+            guidance=variant.text() if variant else "",
+            wants_ideas=self.planner is not None,
+        )
+        return brief, variant.number if variant else None
+
+    def give_up(self, question: Question) -> None:
+        """It brought nothing to judge."""
+        if self.planner:
+            self.planner.release(question.plan)
+
+    def learn(self, problem: Problem, question: Question | None, attempt: Attempt, ranked: Attempt) -> None:
+        """`ranked` is the attempt, or its tuned form. One with no `question` teaches only a rule's lesson."""
+        if not attempt.parents or not (question or attempt.mutator == "rule"):
+            return
+        parent = self._store.attempt(attempt.parents[0])
+        if question and self.planner:
+            self.planner.settle(question.plan, ranked if ranked.measurement.accepted else attempt, parent)
+        if question and self.guide and question.guidance is not None:
+            self.guide.credit(question.guidance, ranked)
+        if self._lessons and parent.measurement.accepted and parent.device == attempt.device:
+            bottleneck = diagnose(problem, parent)
+            self._lessons.record(problem, bottleneck and bottleneck.name, parent, ranked, attempt.note)
+
+    def best_here(self) -> Attempt:
+        """The best in this language, or else the best of all."""
+        best, elites = self._store.holders[BEST], self._store.elites(self._language)
+        if best.language in (None, self._language) or not elites:
+            return best
+        return max(elites, key=lambda each: each.measurement.fitness or 0)

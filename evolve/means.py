@@ -1,0 +1,54 @@
+"""What all the fronts of a run, or of a visit to a stopped campaign, share."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from archive.lessons import LessonBook, default_path
+from archive.records import Proposal
+from archive.store import Store
+from archive.summary import Scope
+from device_agents.records import Problem
+from evolve.config import Config, SearchConfig
+from evolve.director import CostOf, Director
+from evolve.engine import Engine
+from evolve.language_plan import LanguagePlan
+from evolve.models import Models
+from evolve.pool import Pool
+
+
+class Directors:
+    """One for each task, device and language, and the book of lessons that they all use."""
+
+    def __init__(self, settings: SearchConfig, say: Callable[[str], None], cost_of: CostOf | None = None) -> None:
+        self._settings, self._cost_of = settings, cost_of
+        path = settings.lessons if isinstance(settings.lessons, Path) else default_path()
+        self._lessons = LessonBook(path, say) if settings.lessons else None
+        self._known: dict[tuple[Scope, str], Director] = {}
+
+    def of(self, store: Store, problem: Problem) -> Director:
+        if (key := (store.scope, problem.language)) not in self._known:
+            seed, tally = self._settings.seed, store.tally
+            rng = random.Random(None if seed is None else f"{seed} {tally.outcomes.total()} {tally.llm_calls} {key}")
+            self._known[key] = Director(problem, store, self._settings, self._lessons, rng, self._cost_of)
+        return self._known[key]
+
+    def close(self) -> None:
+        if self._lessons:
+            self._lessons.close()
+
+
+@dataclass(frozen=True)
+class Means:
+    """`within_budget` says whether all that is being judged fits in the budget."""
+
+    config: Config
+    pool: Pool
+    engine: Engine
+    directors: Directors
+    languages: LanguagePlan
+    models: Models | None = None
+    starts: tuple[Proposal, ...] = ()
+    wake: Callable[[], None] = lambda: None
+    within_budget: Callable[[], bool] = lambda: True

@@ -1,0 +1,146 @@
+"""Get a request to a campaign's desk: through the process that is running it, or else by opening it here."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self
+
+from archive import queries
+from archive.records import BEST
+from archive.store import Store
+from archive.summary import Scope
+from archive.writer import Writer
+from device_agents.records import InfrastructureError, InputError, Problem
+from evolve import folder
+from evolve.config import Config
+from evolve.desk import Desk
+from evolve.desk_socket import Listener, Message, send
+from evolve.director import Director
+from evolve.engine import Engine
+from evolve.exporting import write_best
+from evolve.front import Front
+from evolve.language_plan import LanguagePlan
+from evolve.means import Directors, Means
+from evolve.pool import Pool
+
+_LONGEST_WAIT_S = 600.0  # for a run that is starting or ending
+_AGENT_WAIT_S = 60.0
+_IDLE_S = 20.0  # after which `serve` confirms what is new
+
+Say = Callable[[str], None]
+
+
+class Visit:
+    """A stopped campaign, opened by the holder of its lock. An async context manager. Agents start when needed."""
+
+    def __init__(self, out: Path, config: Config, say: Say) -> None:
+        self._out, self._say, self._stack = out, say, contextlib.AsyncExitStack()
+        self.writer = Writer(out / queries.FILE_NAME, None)
+        self._stack.callback(self.writer.close)
+        self.config = config.resumed(self.writer.last_settings())
+        self._directors = Directors(self.config.search, say)
+        self._stack.callback(self._directors.close)
+        self._pool: Pool | None = None
+        self._opening = asyncio.Lock()
+        self.fronts: dict[Scope, Front] = {}
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._stack.aclose()
+
+    def _store(self, scope: Scope) -> Store:
+        store = self.writer.visit(scope)
+        if BEST not in store.holders:
+            raise InputError(f"the campaign in {self._out} stopped before it had its baseline; run it again first")
+        return store
+
+    async def director(self, scope: Scope, language: str) -> Director:
+        task, device, info = self.writer.subject(scope)
+        return self._directors.of(self._store(scope), Problem(task, info, device, language))
+
+    async def pool(self) -> Pool:
+        async with self._opening:
+            if self._pool is None:
+                self._pool = await self._stack.enter_async_context(Pool(self.config, self._say))
+            return self._pool
+
+    async def front(self, scope: Scope) -> Front:
+        store, pool = self._store(scope), await self.pool()
+        await pool.wait_until(
+            lambda: scope[1] in {d.kind for _, d in pool.devices} or not pool.expects_more, _AGENT_WAIT_S
+        )
+        devices = [device for _, device in pool.devices]
+        if scope[1] not in {device.kind for device in devices}:
+            kinds = "; ".join(dict.fromkeys(device.kind for device in devices)) or "none"
+            raise InfrastructureError(
+                f"this search is on {scope[1]}, and the devices at hand are: {kinds}. Name its agents with --config"
+            )
+        if scope not in self.fronts:
+            means = Means(self.config, pool, Engine(), self._directors, LanguagePlan((), (), devices))
+            on_new_best = functools.partial(write_best, self._out, self.writer, scope)
+            self.fronts[scope] = Front(
+                *self.writer.subject(scope), store, means, lambda _, line: self._say(line), lambda _: on_new_best()
+            )
+            self.fronts[scope].contest.patience_s = _AGENT_WAIT_S
+        return self.fronts[scope]
+
+
+def _campaign_folder(path: Path) -> Path:
+    queries.connect_read_only(path).close()
+    if not path.is_dir() and path.name != queries.FILE_NAME:
+        raise InputError(f"{path} is a file; expected a campaign's folder")
+    return path if path.is_dir() else path.parent
+
+
+async def put(out: Path, request: Message, config: Config, say: Say) -> Message:
+    out, waits, since = _campaign_folder(out), 0, time.monotonic()
+    while True:
+        sent_at = time.monotonic()
+        if (answer := await send(out, request)) is not None:
+            return answer
+        since += time.monotonic() - sent_at  # time spent on being served is no waiting
+        async with contextlib.AsyncExitStack() as stack:
+            with contextlib.suppress(folder.Taken):
+                stack.enter_context(folder.locked(out, folder.VISIT))
+                visit = await stack.enter_async_context(Visit(out, config, say))
+                desk = Desk(visit.writer, visit.config, visit, confirms=True)
+                if request["do"] != "ask":  # others need not wait while this one is judged
+                    await stack.enter_async_context(Listener(out, desk.answer, say))
+                return await desk.answer(request)
+        if time.monotonic() > since + _LONGEST_WAIT_S:
+            raise InfrastructureError(f"a process holds {out} but does not answer; is it on another machine?")
+        if (waits := waits + 1) == 30:
+            say("waiting for the process that holds the campaign")
+        await asyncio.sleep(0.1)
+
+
+async def serve(out: Path, config: Config, time_s: float | None, say: Say) -> None:
+    """Answer requests until `time_s` is up, with the judge kept warm between them. It proposes nothing."""
+    async with contextlib.AsyncExitStack() as stack:
+        await folder.take(stack, out := _campaign_folder(out), say, folder.SERVE)
+        visit = await stack.enter_async_context(Visit(out, config, say))
+        await visit.pool()
+        ends_at, seen, idle_since = time.monotonic() + (time_s or float("inf")), 0, None
+        async with Listener(out, Desk(visit.writer, visit.config, visit).answer, say) as listener:
+            say(f"ready for ask and tell on {out}")
+            while time.monotonic() < ends_at:
+                await asyncio.sleep(0.2)
+                if listener.in_hand or listener.answered != seen:
+                    seen, idle_since = listener.answered, time.monotonic()
+                elif idle_since and time.monotonic() > idle_since + _IDLE_S:
+                    idle_since = None
+                    await _confirm(visit, say)
+        await _confirm(visit, say)
+
+
+async def _confirm(visit: Visit, say: Say) -> None:
+    for front in list(visit.fronts.values()):
+        try:
+            await front.contest.settle()
+        except InfrastructureError as error:
+            say(f"warning: the best for {front.task.name} is not confirmed: {error}")
