@@ -21,7 +21,7 @@ _LIST_HEAD = re.compile(rf"{LEAD}(?:\w{{1,12}} )?ideas(?: \w{{1,12}}){{0,3}}[*_:
 _ITEM = re.compile(r" {0,3}(?:[-*+•]|\d{1,2}[.)]) (.*)")
 _BESIDE = re.compile(rf"^{_ASIDE}[*_: -]{{0,6}}|{_ASIDE}\.?$")
 _FIGURE = re.compile(r"(?<![\d.,])(-?\d{1,4}(?:[.,]\d{1,6})?) ?([x\xd7%])(?!\w)|^[(\[~ ]*x?(\d\.\d{1,6})[)\] ]*$", re.I)
-_MARKUP = re.compile(r"\*\*|#+(?= |$)|[<>=]{3,}|<\|[^|]{0,40}\|>|</\w+>|\[/?INST\]|(?<=operation) ?:", re.I)
+_MARKUP = re.compile(r"\*\*|(?<!#)#+(?= |$)|[<>=]{3,}|<\|[^|]{0,40}\|>|</\w+>|\[/?INST\]|(?<=operation) ?:", re.I)
 
 
 @dataclass(frozen=True)
@@ -65,13 +65,16 @@ def without_asides(lines: list[str]) -> list[str]:
 def ideas_in(prose: Iterable[str], most: int) -> list[Idea]:
     """The first lines such as `Idea (1.3x): pack the weights`, or items of a list headed `Ideas:`."""
     ideas: list[Idea] = []
-    listing = False
+    listing, looks = False, 4 * most
     for line in prose:
-        if len(ideas) == most:
+        if len(ideas) == most or not looks:
             break
         found, item = _IDEA.match(line), _ITEM.match(line) if listing else None
         listing = bool(_LIST_HEAD.fullmatch(line)) or (listing and bool(item or not line.strip()))
-        text = plain(found[2] if found else item[1] if item else "", 240).strip("*_ ")
+        if not (said := found[2] if found else item and item[1]):
+            continue
+        looks -= 1
+        text = plain(said, 240).strip("*_ ")
         expected = figure_in(found[1] or "") if found else None
         if expected is None and (beside := _BESIDE.search(text)) and (expected := figure_in(beside[0])):
             text = text.replace(beside[0], "", 1).strip()
