@@ -29,8 +29,8 @@ search:
   # seed: 1
   # language: [cpp, opencl]               # also triton, cuda, hip, sycl; default: cpp on a processor, triton on a card
   # axes: [memory, algorithm, launches]   # of the grid; [] is a single cell; default: the archive's
-  # selection: gradient                   # of a model's parents: uniform, fitness, islands or gradient
-  # parameter_selection: fitness          # the same, for parameter changes
+  # selection: gradient                   # of a model's parents: uniform, fitness, greedy, islands or gradient
+  # parameter_selection: greedy           # the same, for parameter changes
   # islands: 4
   # bandit: true                          # share calls among operators and models by their yield
   # tuning: 6                             # points tried on a promising template; 0 is off

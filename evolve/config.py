@@ -190,11 +190,7 @@ class LlmConfig(_ModelSettings):
         """A model's entry in `models`, with this section's settings where it has none. Prices do not pass down."""
         shared = self.model_dump(include={"api_base", "temperature", "max_tokens"})
         own = next((each.model_dump(exclude_none=True) for each in self.models if each.model == name), {})
-        return ModelConfig(**{"model": name} | shared | own)
-
-    def only(self, name: str) -> Self:
-        """With `name` as the one model that proposes. If `models` lists it, its entry still holds."""
-        return self.model_copy(update={"model": name, "models": tuple(m for m in self.models if m.model == name)})
+        return ModelConfig.model_validate({"model": name} | shared | own)
 
 
 class SearchConfig(_Section):
@@ -267,7 +263,7 @@ class Config(_Section):
 
     def stored(self) -> dict[str, Any]:
         """What the archive keeps of a run's settings. Addresses are left out, as they can hold credentials."""
-        addresses = {"api_base": True, "models": {"__all__": {"api_base"}}}
+        addresses: Any = {"api_base": True, "models": {"__all__": {"api_base"}}}
         return self.model_dump(mode="json", exclude={"llm": addresses, "agents": True, "ray": True})
 
     def resumed(self, stored: Mapping[str, Any]) -> "Config":

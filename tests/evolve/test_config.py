@@ -56,6 +56,7 @@ def test_the_shipped_file_is_the_defaults_and_its_comments_are_valid(load):
     config = load(re.sub(r"(?m)^( *)# (?=[ -]*[a-z_]+:)", r"\1", SHIPPED.read_text()))
     sections = (config.llm, config.search, config.judge, config)
     assert all(section.model_fields_set == set(type(section).model_fields) for section in sections)
+    assert config.search.parameter_selection == Config().search.parameter_selection
 
 
 def test_values_as_a_windows_editor_saves_them(load):
@@ -94,7 +95,7 @@ def test_a_token_file_is_beside_the_yaml(tmp_path):
         ("llm:\n\tmodel: a\n", "line 2: YAML does not allow a tab"),
         ("llm: [\n", "line 2: not valid YAML"),
         ("llm: &a [*a]\n", "line 1: llm must hold"),
-        ("search:\n  selection: best\n", "line 2: search.selection: expected one of uniform, fitness, islands, gr"),
+        ("search:\n  selection: best\n", "line 2: search.selection: expected one of uniform, fitness, "),
         ("search:\n  tuning: -1\n", "line 2: search.tuning: expected greater than or equal to 0"),
         ("search:\n  lessons: 3\n", "line 2: search.lessons: expected true, false or a path; got 3"),
         ("search:\n  axes:\n    - memory\n    - lanches\n", "line 4: search.axes[1]: "),
@@ -166,7 +167,6 @@ def test_the_first_model_leads_and_each_takes_the_settings_that_it_lacks(load):
     assert (llm.model, small.model, small.temperature, small.api_base) == ("small", "small", 0.5, llm.api_base)
     assert (large.temperature, large.output_price) == (0, 2)
     assert load("llm: {model: b, models: 'a, b, c'}").llm.proposers == ("b", "a", "c")
-    assert llm.only("other").proposers == ("other",) and llm.only("large").settings_of("large") == large
 
 
 def test_what_is_stored_holds_no_address(load):
