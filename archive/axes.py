@@ -5,7 +5,7 @@ import dataclasses
 import difflib
 import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from archive.descriptors import AXES, figures, levels
@@ -133,7 +133,7 @@ def _edge(given: object) -> float:
 
 
 def _texts(given: object, key: str) -> tuple[str, ...]:
-    values = given if isinstance(given, list | tuple) else [given]
+    values: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
     if not 0 < len(values) <= _MOST_TEXTS or not all(isinstance(text, str) and text.strip() for text in values):
         raise ValueError(f'"{key}" must be a text, or a list of up to {_MOST_TEXTS} texts; put numbers in quotes')
     texts = tuple(" ".join(text.split()) for text in values)

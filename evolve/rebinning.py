@@ -45,8 +45,9 @@ def rebin(
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(folder.locked(path.parent))
-        except InputError as error:
-            raise InputError(f"only a stopped campaign that can be written to is re-binned: {error}") from None
+        except folder.Taken as taken:
+            remedy = "try again when its `ask` or `tell` is done" if taken.briefly else f"stop it first: {taken}"
+            raise InputError(f"a live campaign cannot be re-binned; {remedy}") from None
         Writer(path, None, grid).close()
         return summarise(stack.enter_context(contextlib.closing(queries.connect_read_only(path))))
 

@@ -1,4 +1,4 @@
-"""Place a candidate in the MAP-Elites grid, by what its parsed code does.
+"""A candidate's levels on the parsed axes of the grid, by what its code does.
 
 A language is one module with `LEVELS`, and one entry in `_LANGUAGES`. One whose kernels run in work-groups has a
 `DIALECT` for the reader that they share; any other has its own `classify`.
@@ -26,7 +26,7 @@ _LANGUAGES = {"cpp": cpp, "triton": triton, "cuda": cuda, "hip": hip, "sycl": sy
 
 
 def classify(source: str) -> Levels:
-    """The cell of a candidate in any language. Never raises: code that cannot be read is in the lowest cell.
+    """For a candidate in any language. Never raises: code that cannot be read has the lowest levels.
 
     Comments, strings, names of variables and code that cannot run have no effect. Where a candidate has several
     kernels, each axis takes the highest level among them. C++ beside work-group kernels is taken for their host.
@@ -47,12 +47,6 @@ levels = functools.lru_cache(maxsize=512)(classify)
 def meanings(language: str) -> Mapping[str, tuple[str, ...]]:
     """For each parsed axis, what a kernel in `language` does to reach each level."""
     return _LANGUAGES[language].LEVELS if language in _LANGUAGES else AXES
-
-
-def describe_cell(cell: Levels, language: str) -> str:
-    """One line per axis, for a prompt, on what a kernel in `language` does to land in `cell`."""
-    words = meanings(language)
-    return "\n".join(f"- {axis.capitalize()}: {words[axis][level]}." for axis, level in zip(AXES, cell, strict=True))
 
 
 def _dialect(source: str, code: LiveCode) -> Dialect | None:

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from archive.descriptors import AXES, classify, describe_cell
+from archive.descriptors import AXES, classify
+from archive.grid import Grid
 from archive.records import Levels
 from device_agents.languages import LANGUAGES
 
@@ -200,7 +201,7 @@ def test_the_cost_is_bounded(source):
 @pytest.mark.parametrize("language", [*LANGUAGES, "another"])
 def test_every_level_has_its_own_words(language):
     assert tuple(AXES) == Levels._fields
-    lines = {line for level in range(4) for line in describe_cell(Levels(level, level, level), language).splitlines()}
+    lines = {line for level in range(4) for line in Grid(AXES).describe((level,) * 3, language).splitlines()}
     assert len(lines) == 12
 
 

@@ -183,6 +183,6 @@ def test_a_re_bin_that_is_refused_says_why(search, out):
         rebin(out)
     with pytest.raises(InputError, match='did you mean "roofline"'):
         rebin(out, "memory,rooflin")
-    with folder.locked(out), pytest.raises(InputError, match=r"only a stopped campaign.*already running"):
+    with folder.locked(out), pytest.raises(InputError, match=r"cannot be re-binned; stop it first.*already running"):
         rebin(out, [])
     assert everything(out) == before
