@@ -70,7 +70,9 @@ def _to_version_1(db: Database) -> None:
         foreign_keys=scope_keys,
     )
     db.table("guidance").create(
-        own | {"parent": int, "regions": str, "note": str, "uses": int, "gain": float, "best": float},
+        own
+        | {"parent": int, "state": str, "uses": int, "gain": float, "best": float}
+        | dict.fromkeys(("regions", "note", "schedule"), str),
         pk="number",
         foreign_keys=scope_keys,
     )
@@ -90,9 +92,10 @@ def _to_version_1(db: Database) -> None:
     db.table("llm_calls").create_index(["proposal"])
     db.table("llm_calls").create_index(["question"])
     db.table("promotions").create_index(["task", "device", "title"])
-    for table in ("llm_calls", "plans", "guidance"):
+    for table in ("llm_calls", "plans"):
         db.table(table).create_index(["task", "device", "language"])
-    db.table("plans").create_index(["task", "device", "language", "state"])
+    for table in ("plans", "guidance"):
+        db.table(table).create_index(["task", "device", "language", "state"])
     db.create_view(
         "attempts",
         """

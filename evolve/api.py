@@ -77,9 +77,11 @@ def plan_run(
     for flag, cap in (("max-cost", max_cost_usd), ("max-tokens", max_total_tokens)):
         if cap is not None and (not isinstance(cap, int | float) or not 0 < cap < math.inf):
             raise InputError(f"--{flag} must be a number above zero, not {cap!r}")
+    settings = _settings(config, device)
+    own_entry = tuple(each for each in settings.llm.models if each.model == model) if model else None
     settings = _override(
-        _settings(config, device), "llm", model=model or None, models=() if model else None, api_base=api_base or None,
-        max_cost_usd=max_cost_usd, max_total_tokens=max_total_tokens,
+        settings, "llm", model=model or None, models=own_entry, api_base=api_base or None, max_cost_usd=max_cost_usd,
+        max_total_tokens=max_total_tokens,
     )  # fmt: skip
     languages, seconds = _languages(language) or None, _seconds("time", time)
     settings = _override(settings, "search", budget=budget, time=seconds, seed=seed, language=languages)

@@ -57,7 +57,9 @@ class Campaign:
         self._plan, self._config, self._progress = plan, plan.config, progress
         limits = plan.config.search
         self._ends_at = time.monotonic() + (limits.time or math.inf)
-        unbounded = limits.budget is None and limits.time is None
+        llm = plan.config.llm
+        capped = llm.proposers and (llm.max_cost_usd or llm.max_total_tokens)
+        unbounded = limits.budget is None and limits.time is None and not capped
         self._budget = DEFAULT_BUDGET * len(plan.tasks) if unbounded else limits.budget
         self._woken = asyncio.Event()
         self._fronts: list[Front] = []

@@ -25,6 +25,7 @@ MODEL, DESK = "model", "desk"  # who answers: a configured model, or whoever cal
 _SHARES = {"mutate": 0.45, "rewrite": 0.2, "crossover": 0.15, "plan": 0.2}  # with the bandit off
 _PORT_SHARE = 0.3  # while another language has a winner that has not been carried over
 _REPAIRS_IN_A_ROW = 2
+_PLATEAU = 12  # answers in a row that won nothing, after which an empty backlog is worth a call of its own
 _WORTHY_MATE = 0.6  # of the first parent's speed
 _REMEMBERED = 200  # attempts and replies that a new process learns from again
 _LACKING = {
@@ -54,6 +55,7 @@ class Director:
         }.values():
             self.observe(attempt)
         answers = store.dialogue.answers(_REMEMBERED, language)
+        self._barren = 0
         self._has_written = any(each.reason == "ok" for each in answers)
         for a in answers:
             if a.state != "pending":
@@ -63,9 +65,12 @@ class Director:
         """And which of `models` should get it. `brief` leaves out what a short context can do without."""
         if failed := self._store.take_repair(self._language, [MODEL]):
             return self._repair(failed), failed.model if failed.model in models else self._rng.choice(models)
-        guide = self.experience.guide
+        guide, planner = self.experience.guide, self.experience.planner
         if guide and guide.due():
             return self._guidance(), models[0]
+        if planner and self._barren >= _PLATEAU and not planner.open(1):
+            self._barren = 0
+            return self._plans(), models[0]
         return self._new(MODEL, models, None, brief)
 
     def for_the_desk(self, kind: str | None) -> Question:
@@ -164,6 +169,18 @@ class Director:
         )
         return Question("plans", "", (best.id,), messages, self._language)
 
+    def put_back(self, question: Question) -> None:
+        """It could not be sent just now."""
+        self.experience.give_up(question)
+        if question.kind == "repair":
+            self._store.owe_repair(question.parents[0], MODEL)
+
+    def note_refusal(self, question: Question, model: str) -> None:
+        """It counts against the model as a call that brought nothing."""
+        self.experience.give_up(question)
+        tokens = sum(len(message["content"]) for message in question.messages) // 3
+        self._reward(question.kind, model, False, 0.0, (tokens, 0, None))
+
     def read_advice(self, number: int, call: Call) -> tuple[bool, str]:
         """Use a reply about plans or guidance. Returns whether it changed anything, and a line on what."""
         question, planner, guide = call.question, self.experience.planner, self.experience.guide
@@ -207,6 +224,7 @@ class Director:
         call = self._store.dialogue.call(attempt.call) if attempt.call else None
         if call:
             self._has_written |= attempt.measurement.accepted
+            self._barren = 0 if ranked.reward else self._barren + 1
             self._reward_call(call, ranked.reward)
         self._selector.observe(ranked, self._store.attempt(attempt.parents[0]) if attempt.parents else None)
         self.experience.learn(self.problem, call.question if call else None, attempt, ranked)

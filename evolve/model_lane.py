@@ -55,8 +55,10 @@ class ModelLane:
             try:
                 number, call = await self._ask(model, question)
             except (CapReached, ModelOut, PromptRefused) as refusal:
-                self._director.experience.give_up(question)
-                if not isinstance(refusal, CapReached | ModelOut):
+                if isinstance(refusal, CapReached | ModelOut):
+                    self._director.put_back(question)
+                else:
+                    self._director.note_refusal(question, model)
                     self._note_refusal(refusal)
                 return None
         self._refusals, self.models.replies = 0, self.models.replies + 1

@@ -47,7 +47,6 @@ _MOST_EDITS = 3
 _PERIOD, _MOST_DOUBLINGS = 10, 6
 _LOST_AFTER = 100  # results, after which a request with no answer is no longer waited for
 _BONUS = 1.5
-_RETIRED = "retired; "
 
 _PREAMBLE = re.compile(rf"^{LEAD}(?:region|edit ?\d?)[*_]{{0,2}}:[*_]{{0,2}}", re.I)
 _LABEL = re.compile(rf"(?:# )?{LEAD}(?:(?:replace|edit|new) )?[\"<]?([a-z]+)(?: guidance)?[*_`\" ]*", re.I)
@@ -71,7 +70,7 @@ class Variant:
 
 @dataclass(frozen=True)
 class _Schedule:
-    """When to ask for edits. It is stored as the note of the first variant, which never retires."""
+    """When to ask for edits. It is stored with the first variant, which never retires."""
 
     results: int = 0  # since the last request
     fruitless: int = 0  # requests since one whose variant gained
@@ -132,14 +131,16 @@ class Guide:
             return "The edits give guidance that is already in use."
         if len(living) >= MOST_LIVING:
             _, worst = min(zip(_promise(living)[1:], living[1:], strict=True), key=lambda pair: pair[0])
-            self._rows.update(worst.number, note=_RETIRED + worst.note)
+            self._rows.update(worst.number, state="retired")
         note = plain(f"new {' and '.join(edits)}: {said.get('summary', '')}", 200).rstrip(":")
         child = self._add(regions, note, number)
         self._reschedule(newest=child.number)
         return child
 
     def _add(self, regions: dict[str, str], note: str, parent: int | None) -> Variant:
-        number = self._rows.add(parent=parent, regions=json.dumps(regions), note=note, uses=0, gain=0.0, best=0.0)
+        number = self._rows.add(
+            parent=parent, regions=json.dumps(regions), note=note, state="living", uses=0, gain=0.0, best=0.0
+        )
         return Variant(number, regions, note)
 
     def _select(self, condition: str, **parameters: Any) -> list[Variant]:
@@ -153,13 +154,15 @@ class Guide:
 
     def _living(self) -> list[Variant]:
         """Oldest first, so the first variant leads."""
-        return self._select("note NOT GLOB :retired", retired=f"{_RETIRED}*") or [self._add(FIRST, "{}", None)]
+        return self._select("state = 'living'") or [self._add(FIRST, "", None)]
 
     def _schedule(self) -> _Schedule:
-        return _Schedule(**json.loads(self._living()[0].note))
+        (row,) = self._rows.select("number = :first", "schedule", first=self._living()[0].number)
+        return _Schedule(**json.loads(row["schedule"] or "{}"))
 
     def _reschedule(self, **changes: Any) -> None:
-        self._rows.update(self._living()[0].number, note=json.dumps(asdict(replace(self._schedule(), **changes))))
+        schedule = replace(self._schedule(), **changes)
+        self._rows.update(self._living()[0].number, schedule=json.dumps(asdict(schedule)))
 
 
 def _promise(variants: list[Variant]) -> list[float]:
