@@ -67,10 +67,11 @@ class KeylessLane:
         """None if nothing new was found."""
         store, language = self._store, self._language
         pool = {each.id: each for each in (*store.elites(language), *store.fastest(4, language), *self._seeds())}
+        best = store.holders[BEST]
+        pool |= {best.id: best} if best.language == language else {}
         parents = [each for each in pool.values() if each.measurement.accepted]
         if not parents:
             return None
-        best = store.holders[BEST]
         leader = best if best.language == language else max(parents, key=lambda each: each.measurement.fitness or 0)
         for move in self._climber.moves(leader, parents):
             if waiting := await (self.rewrite(move.parents[0]) if move.operator == RULE else self._vary(move)):

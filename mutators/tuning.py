@@ -13,8 +13,8 @@ from mutators.space import Point, Space, are_numbers
 _ANYWHERE, _NEARBY = 96, 48  # points that are weighed for each choice
 _REMEMBERED = 64  # the most measurements that the process is fitted to
 _NOISE = 0.05  # these two are shares of the best speed
-_SPREAD = 0.25
-_ROUGHNESS = 2.5  # points that differ fully in every parameter have a correlation of exp(-this * sqrt(parameters))
+_SPREAD = 0.4
+_ROUGHNESS = 1.0  # points that differ fully in every parameter have a correlation of exp(-this * sqrt(parameters))
 
 
 class PointTuner:

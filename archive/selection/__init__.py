@@ -4,4 +4,3 @@ from archive.selection.selector import DEFAULT_FOR_PARAMETERS, STRATEGIES, Choic
 from archive.selection.weights import choose_parent, structure_of
 
 __all__ = ["DEFAULT_FOR_PARAMETERS", "STRATEGIES", "Choice", "Selector", "choose_parent", "structure_of"]
-from archive.selection.weights import choose_mate, choose_target  # noqa  (until the model lane uses Selector)

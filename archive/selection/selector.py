@@ -9,10 +9,18 @@ from typing import NamedTuple
 from archive.records import Attempt, Cell
 from archive.selection.gradient import Gradient
 from archive.selection.islands import Islands
-from archive.selection.weights import choose_mate, choose_parent, choose_target, moved, speed
+from archive.selection.weights import (
+    choose_evenly,
+    choose_greedily,
+    choose_mate,
+    choose_parent,
+    choose_target,
+    moved,
+    speed,
+)
 
-STRATEGIES = ("uniform", "fitness", "islands", "gradient")
-DEFAULT_FOR_PARAMETERS = "fitness"
+STRATEGIES = ("uniform", "fitness", "greedy", "islands", "gradient")
+DEFAULT_FOR_PARAMETERS = "greedy"
 """Set by benchmarks/ablation.py."""
 
 _HINT_SLOPE = 0.2
@@ -35,7 +43,7 @@ class Selector:
         if islands < 1:
             raise ValueError(f"there must be at least one island, not {islands}")
         self._shape, self._rng = tuple(shape), rng
-        self._draw = (lambda pool, rng: rng.choice(pool)) if strategy == "uniform" else choose_parent
+        self._draw = {"uniform": choose_evenly, "greedy": choose_greedily}.get(strategy, choose_parent)
         self._islands = Islands(islands) if strategy == "islands" else None
         self._gradient = Gradient(self._shape) if strategy == "gradient" else None
 

@@ -6,9 +6,11 @@ import re
 from collections.abc import Collection, Sequence
 
 from archive.records import Attempt, Cell
+from device_agents.records import Depth
 
 _EXPLORE = 0.2
 _GREED = 6.0  # an attempt that is 12% slower is chosen half as often
+_FROM_THE_BEST = 0.6
 _MATE_GREED = 3.0  # a mate gives only a part of the child
 _SLOWEST_MATE = 1 / 3  # of the first parent's speed
 _PARAMS = re.compile(r"^PARAMS\b[^=\n]*=\s*\{[^{}]*\}", re.MULTILINE)
@@ -29,11 +31,22 @@ def structure_of(source: str) -> int:
     return hash(_PARAMS.sub("", source))
 
 
+def choose_evenly(pool: Sequence[Attempt], rng: random.Random) -> Attempt:
+    return rng.choice(pool)
+
+
 def choose_parent(pool: Sequence[Attempt], rng: random.Random) -> Attempt:
     """Mostly the fast ones, and sometimes any."""
     if rng.random() < _EXPLORE:
         return rng.choice(pool)
     return rng.choices(pool, [speed(attempt) ** _GREED for attempt in pool])[0]
+
+
+def choose_greedily(pool: Sequence[Attempt], rng: random.Random) -> Attempt:
+    """Mostly the fastest of all, and otherwise the fastest of some structure: never a slower setting of one."""
+    if rng.random() < _FROM_THE_BEST:  # a screen may have been lucky, so a full timing outranks it
+        return max(pool, key=lambda each: (each.measurement.depth is not Depth.SCREEN, speed(each)))
+    return choose_parent(list({structure_of(each.source): each for each in sorted(pool, key=speed)}.values()), rng)
 
 
 def choose_mate(first: Attempt, pool: Sequence[Attempt], shape: Sequence[int], rng: random.Random) -> Attempt | None:

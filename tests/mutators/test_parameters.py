@@ -1,4 +1,3 @@
-import collections
 import random
 
 import pytest
@@ -22,27 +21,48 @@ def params(source):
     return namespace["PARAMS"]
 
 
-def test_moves_are_allowed_mostly_small_and_reach_far():
-    rng, seen = random.Random(0), collections.Counter()
-    for _ in range(400):
-        note, source = mutate_parameters(SOURCE, rng)
+ALLOWED = {(tile, unroll) for tile in (8, 16, 32, 64, 128, 256) for unroll in (1, 2, 4)} - {(256, 4), (64, 2)}
+MATE = SOURCE.replace("64,  #", "8,  #").replace('"UNROLL": 2}', '"UNROLL": 4}')
+
+
+@pytest.mark.parametrize(
+    ("operator", "reached"),
+    [
+        ("step", {(32, 2), (128, 2), (64, 1), (64, 4)}),
+        ("jump", {(tile, unroll) for tile, unroll in ALLOWED if tile == 64 or unroll == 2}),
+        ("several", {(tile, unroll) for tile, unroll in ALLOWED if tile != 64 and unroll != 2}),
+        ("cross", {(8, 2), (64, 4)}),
+        ("random", ALLOWED),
+    ],
+)
+def test_each_operator_reaches_its_points_and_changes_nothing_else(operator, reached):
+    rng, seen = random.Random(0), set()
+    for _ in range(300):
+        note, source = mutate_parameters(SOURCE, rng, operator, MATE if operator == "cross" else "")
         tile, unroll = params(source)["TILE"], params(source)["UNROLL"]
         assert source == SOURCE.replace("64,  #", f"{tile},  #").replace('"UNROLL": 2}', f'"UNROLL": {unroll}}}')
         assert (f"TILE 64 -> {tile}" in note, f"UNROLL 2 -> {unroll}" in note) == (tile != 64, unroll != 2)
-        seen[tile, unroll] += 1
-    assert (64, 2) not in seen and (256, 4) not in seen
-    assert sum(seen[point] for point in [(32, 2), (128, 2), (64, 1), (64, 4)]) > 260
-    assert seen[8, 2] and seen[32, 1]
+        seen.add((tile, unroll))
+    assert seen == reached
+
+
+def test_parents_with_other_spaces_do_not_cross():
+    assert mutate_parameters(SOURCE, random.Random(0), "cross", MATE.replace("(1, 2, 4)", "(2, 4)")) is None
+
+
+def test_line_ends_are_kept():
+    _, source = mutate_parameters(SOURCE.replace("\n", "\r\n"), random.Random(0), "several")
+    assert source == mutate_parameters(SOURCE, random.Random(0), "several")[1].replace("\n", "\r\n")
 
 
 def test_the_generator_decides():
-    assert len({mutate_parameters(SOURCE, random.Random(3)) for _ in range(5)}) == 1
+    assert len({mutate_parameters(SOURCE, random.Random(3), "several") for _ in range(5)}) == 1
 
 
 def test_tied_parameters_move_together():
     source = f"PARAMS = {dict.fromkeys('ABCD', 1)}\nCHOICES = { ({name: [1, 2, 3, 9] for name in 'ABCD'}) }\n"
     source += "CONSTRAINTS = ['A == B == C == D', 'A in (1, 9)']"
-    assert params(mutate_parameters(source, random.Random(0))[1]) == dict.fromkeys("ABCD", 9)
+    assert params(mutate_parameters(source, random.Random(0), "random")[1]) == dict.fromkeys("ABCD", 9)
 
 
 def test_an_impossible_large_space_is_given_up():
@@ -50,13 +70,13 @@ def test_an_impossible_large_space_is_given_up():
     source = (
         f"PARAMS = {dict.fromkeys(names, 1)}\nCHOICES = {dict.fromkeys(names, (1, 2, 3))}\nCONSTRAINTS = ['P0 < 0']"
     )
-    assert mutate_parameters(source, random.Random(0)) is None
+    assert mutate_parameters(source, random.Random(0), "random") is None
 
 
 def test_space_size():
     assert space_size(SOURCE) == 18
     single = "PARAMS = {'A': 1}\nCHOICES = {'A': [1, 1]}"
-    assert (space_size(single), mutate_parameters(single, random.Random(0))) == (1, None)
+    assert (space_size(single), mutate_parameters(single, random.Random(0), "random")) == (1, None)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +98,7 @@ def test_space_size():
 )
 def test_malformed_declarations_give_nothing(old, new):
     source = SOURCE.replace(old, new)
-    assert (mutate_parameters(source, random.Random(0)), space_size(source)) == (None, 0)
+    assert (mutate_parameters(source, random.Random(0), "random"), space_size(source)) == (None, 0)
 
 
 @pytest.mark.parametrize(
