@@ -14,15 +14,12 @@ from device_agents.judge.sampler import Thread
 _FEWEST_SAMPLES = 60
 _SPOTS_OF_A_KIND, _MOST_LIBRARIES = 2, 3
 _LOOP = re.compile(r"\b(?:for|while)\s*\(")
-_OWNERS = {"waiting": r"lib[gi]?omp", "libm": r"libm[.-]", "libc": r"libc[.-]"}
+_OWNERS = re.compile(r"(?P<waiting>lib[gi]?omp)|(?P<libm>libm[.-])|(?P<libc>libc[.-])")
 
 
 def summary(threads: list[Thread], scratch: str) -> dict[str, Any]:
     """Shares are of work: the time that the threads ran, less what they spun in OpenMP's runtime."""
     starts, files, bases = _mappings()
-    owners = {
-        path: next((owner for owner, name in _OWNERS.items() if re.match(name, Path(path).name)), "") for path in bases
-    }
     own: dict[str, collections.Counter[int]] = collections.defaultdict(collections.Counter)
     code, work = collections.Counter[str](), []
     for thread in threads:
@@ -32,7 +29,7 @@ def summary(threads: list[Thread], scratch: str) -> dict[str, Any]:
             if path.startswith(scratch):
                 own[path][address - bases[path]] += count
             else:
-                code[owners[path]] += count
+                code[_owner(path)] += count
         code["system"] += system
         work.append(thread.addresses.total() + system - (code["waiting"] - waited))
     if (total := sum(work)) < _FEWEST_SAMPLES:
@@ -54,6 +51,11 @@ def summary(threads: list[Thread], scratch: str) -> dict[str, Any]:
             for spot in [each for each in spots if each["kind"] == kind and each["share"] >= 0.03][:_SPOTS_OF_A_KIND]
         ],
     }
+
+
+def _owner(path: str) -> str:
+    found = _OWNERS.match(path.rpartition("/")[2])
+    return (found and found.lastgroup) or ""
 
 
 def _mappings() -> tuple[list[int], list[str], dict[str, int]]:

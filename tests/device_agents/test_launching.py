@@ -17,6 +17,7 @@ import torch
 
 from device_agents import native
 from device_agents.embedding import with_loaders
+from device_agents.judge.breakdown import Breakdown
 from device_agents.languages import LANGUAGES
 from device_agents.native import COMPILERS, core, rtc
 
@@ -129,6 +130,16 @@ def test_grids_and_blocks_have_up_to_three_sizes(card):
     assert out.eq(-1).all() and not core.launches
     lib.place[(2, 1, 3), [5, numpy.int64(4)]](out)
     assert out.eq(100 * torch.arange(3).view(3, 1, 1, 1) + torch.arange(4).view(4, 1)).all()
+
+
+def test_a_breakdown_sees_each_launch_and_the_size_of_its_block(card):
+    lib, out = card.load(), torch.zeros(64, dtype=torch.int32)
+    seen = Breakdown("cpu", lambda: None)
+    with seen.watching():
+        lib.place[1, 64](out)
+        lib.place[1, 64](out.view(8, 8) + 1)
+    assert (seen.launches, list(seen.own), list(seen.library)) == (3, ["place"], ["aten::add"])
+    assert core.kernels["place"]["threads"] == 64
 
 
 def test_it_follows_the_current_device_and_stream_from_any_thread(card):
