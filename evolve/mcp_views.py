@@ -97,7 +97,7 @@ def _row(attempt: Attempt) -> View:
 def status(out: Path) -> View:
     with _opened(out) as db:
         summary, scopes = summarise(db), queries.scopes(db)
-    view = summary.to_dict() | {"campaign": str(out.absolute())}
+    view: View = summary.to_dict() | {"campaign": str(out.absolute())}
     view["yields"].sort(key=lambda each: -each["reward"])
     if len(summary.results) < 2:
         del view["results"]

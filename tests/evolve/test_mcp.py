@@ -214,15 +214,18 @@ def test_a_cancel_or_a_hang_up_in_mid_call_leaves_nothing_running_and_the_lock_f
 
 
 def test_with_the_real_judge_a_cpp_kernel_becomes_an_elite(task, out):
+    evolve.run(task, out, budget=1, device="cpu", quiet=True)
+
     async def session():
         async with connected(out) as agent:
-            await agent("start", task=str(task), device="cpu")
-            before = {each["id"] for each in (await agent("elites"))["elites"]}
+            assert (await agent("elites"))["total"] == 0
             question = await agent("ask")
-            assert (await agent("tell", id=question["id"], reply=fenced(kernel(0))))["accepted"]
-            [new] = [each for each in (await agent("elites", sources=True))["elites"] if each["id"] not in before]
-            assert new["source"] == kernel(0)
-            assert len(agent.progress) > 3  # one for each call, and more during the long ones
+            agent.progress.clear()
+            told = await agent("tell", id=question["id"], reply=fenced(kernel(0)))
+            assert (told["accepted"], told["elite"]) == (True, True)
+            assert len(agent.progress) > 1
+            [elite] = (await agent("elites", sources=True))["elites"]
+            assert (elite["id"], elite["source"]) == (told["id"], kernel(0))
 
     asyncio.run(session())
 
