@@ -65,6 +65,10 @@ class Dialogue:
         self._questions.add(id=id, **_columns(question))
         return dataclasses.replace(question, id=id)
 
+    @property
+    def handed_out(self) -> int:
+        return int(self._questions.select(columns="count(*) AS n")[0]["n"])
+
     def record(self, call: Call, about: str | None = None) -> int:
         """Store a reply before it is used. `about` is the proposal that a forecast concerns."""
         tally, tokens = self._tally, (call.tokens_in or 0) + (call.tokens_out or 0)

@@ -56,6 +56,11 @@ def grid(db: Database) -> tuple[int, Grid] | None:
     return row and (row[0], Grid.from_json(row[1]))
 
 
+def last_settings(db: Database) -> dict[str, Any]:
+    row = db.execute("SELECT settings FROM runs ORDER BY number DESC LIMIT 1").fetchone()
+    return (row and json.loads(row[0])) or {}
+
+
 def holders(db: Database, task: str, device: str) -> dict[str, Attempt]:
     """By title, the attempt that was last promoted to it and still stands."""
     rows = db.query(

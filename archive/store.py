@@ -18,7 +18,7 @@ from archive.records import BEST, Attempt, Cell, Levels, Proposal, Waiting, cell
 from archive.rows import Rows, as_json
 from archive.summary import Scope, Tally
 from device_agents.languages import default_language, detect_language, languages_in
-from device_agents.records import Measurement, Ratio, TaskInfo
+from device_agents.records import Depth, Measurement, Ratio, TaskInfo
 
 _fingerprint = functools.lru_cache(maxsize=512)(fingerprint)
 _CLEAR_LEAD = 1.1  # of one recorded speed-up over another, which were not taken side by side
@@ -94,6 +94,11 @@ class Store:
     def attempt(self, id: str) -> Attempt:
         return queries.attempt_from(self.row(id))
 
+    def unrepaired(self, id: str) -> dict[str, Any]:
+        """The row of the first try that this proposal mends, or else its own."""
+        row = self.row(id)
+        return self.unrepaired(json.loads(row["parents"])[0]) if row["mutator"] == "repair" else row
+
     def fastest(self, count: int, language: str | None = None) -> list[Attempt]:
         """By their recorded speed-up, which for most is only a screen's."""
         condition = "language = :language AND " * bool(language) + "speedup IS NOT NULL ORDER BY speedup DESC LIMIT :n"
@@ -159,6 +164,11 @@ class Store:
         row = self.row(id)
         return _waiting(row) if row["state"] == "pending" else None
 
+    def was_cut_short(self, id: str) -> bool:
+        """Of a told answer, which is owed a full check: its own, or its tuned form's."""
+        row = self.row(id)
+        return bool(row["accepted"] and row["depth"] == Depth.SCREEN and not row["tuned"])
+
     def record_forecast(self, id: str, forecast: object, priority: float) -> None:
         self._proposals.update(id, forecast=as_json(forecast), priority=priority)
 
@@ -201,6 +211,8 @@ class Store:
             self.tally.yields.add(before["operator"], before["model"] or "", judged=int(first), accepted=accepted)
             if won:
                 self._promote(before, m, won)
+            elif accepted < 0:
+                self._take_back(before)
         (self.tally.unjudged if first else self.tally.outcomes)[before["state" if first else "reason"]] -= 1
         self.tally.outcomes[m.reason.value] += 1
         self.tally.judged[self.scope][before["language"]] += first
@@ -217,13 +229,35 @@ class Store:
     def record_tuning(self, template: str, tuned: str) -> None:
         self._proposals.update(template, tuned=tuned)
 
+    def points_of(self, template: str) -> list[dict[str, Any]]:
+        """The rows of the points at which it was tuned."""
+        later = "number > (SELECT number FROM proposals WHERE id = :id)"
+        condition = f"{later} AND mutator = 'parameters' AND operator = 'tuning' AND parents = :parents"
+        return self._proposals.select(condition, id=template, parents=as_json([template]))
+
+    def _author(self, row: dict[str, Any]) -> dict[str, Any]:
+        return self.row(json.loads(row["parents"])[0]) if row["operator"] == "tuning" else row
+
+    def _take_back(self, row: dict[str, Any]) -> None:
+        """What it had been credited with, before it failed a later check."""
+        author, reward = self._author(row), row["reward"] or 0.0
+        titles = [each["title"] for each in self._promotions.select("attempt = :id", "title", id=row["id"])]
+        self._proposals.update(author["id"], reward=max((author["reward"] or 0.0) - reward, 0.0))
+        self._proposals.update(row["id"], reward=0.0)
+        if author["tuned"] == row["id"]:
+            self._proposals.update(author["id"], tuned=None)
+        bests = titles.count(BEST)
+        self.tally.yields.add(
+            author["operator"], author["model"] or "", reward=-reward, bests=-bests, elites=bests - len(titles)
+        )
+
     def _promote(self, row: dict[str, Any], m: Measurement, won: Mapping[str, Ratio | None]) -> None:
         for title, gain in won.items():
             over = self.holders[title].id if title in self.holders else None
             self._promotions.add(grid=self._grid_number, title=title, attempt=row["id"], over=over, gain=as_json(gain))
         best = self.holders[BEST].measurement.fitness if BEST in self.holders else None
         reward = yields.reward(won, m.fitness or 0.0, best or 1.0)
-        author = self.row(json.loads(row["parents"])[0]) if row["operator"] == "tuning" else row
+        author = self._author(row)
         for each in (row, author):
             self._proposals.update(each["id"], reward=(each["reward"] or 0.0) + reward)
         titles = {"elites": len(won.keys() - {BEST}), "bests": int(BEST in won and row["mutator"] != "baseline")}

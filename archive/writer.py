@@ -1,7 +1,7 @@
 """The one writer of an archive."""
 
 import contextlib
-import json
+import dataclasses
 import sqlite3
 import time
 from collections.abc import Mapping
@@ -46,6 +46,8 @@ class Writer:
 
     def store(self, task: Task, device: Device, info: TaskInfo) -> Store:
         db, scope = self._db, (task.id, device.kind)
+        if not info.baseline_ms and queries.scopes(db, scope):  # this run may end before it times them
+            info = dataclasses.replace(info, baseline_ms=self.subject(scope)[2].baseline_ms)
         with db.atomic():
             db.table("tasks").insert(storable({"id": task.id, "name": task.name, "source": task.source}), ignore=True)
             db.table("devices").upsert({"kind": device.kind, "specification": as_json(device)}, pk="kind")
@@ -68,8 +70,7 @@ class Writer:
         return queries.subject(queries.scopes(self._db, scope)[0])
 
     def last_settings(self) -> dict[str, Any]:
-        row = self._db.execute("SELECT settings FROM runs ORDER BY number DESC LIMIT 1").fetchone()
-        return (row and json.loads(row[0])) or {}
+        return queries.last_settings(self._db)
 
     def question(self, id: str) -> tuple[Scope, Question] | None:
         return find_question(self._db, id)

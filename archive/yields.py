@@ -11,7 +11,7 @@ from archive.records import BEST
 from device_agents.records import Ratio
 
 _CELL_SHARE = 0.25
-_NEW_CELL = 0.02
+_NEW_CELL = 0.02  # and the most for any cell, so that every new best earns more than any slower kernel
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,8 @@ def reward(won: Mapping[str, Ratio | None], fitness: float, best_fitness: float)
     nearness = min(fitness / best_fitness, 1.0) ** 2
     gains = {title: None if ratio is None else max(math.log(ratio.value), 0.0) for title, ratio in won.items()}
     over_the_best = gains.pop(BEST, None) or 0.0
-    return over_the_best or nearness * sum(_NEW_CELL if g is None else _CELL_SHARE * g for g in gains.values())
+    cells = (_NEW_CELL if gain is None else min(_CELL_SHARE * gain, _NEW_CELL) for gain in gains.values())
+    return over_the_best + nearness * sum(cells)
 
 
 class Yields:

@@ -63,6 +63,7 @@ class Contest:
         self._task, self._device, self._store, self._pool, self._engine = task, device, store, pool, engine
         self._config, self._say, self._on_new_best = config, say, on_new_best
         self.patience_s = 0.0
+        self.on_fall: Callable[[Attempt], None] = lambda attempt: None  # hears of one that fails a later check
         # A title cannot change hands while it is being fought for.
         self._fights: dict[str, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
 
@@ -205,7 +206,7 @@ class Contest:
             again = await self._evaluate(holder.id, Candidate(holder.source, library_only=True), Depth.FULL, {})
             if not again.accepted and holder.mutator != "baseline":
                 self._say(f"{holder.id} no longer passes ({again.reason}): {again.message}")
-                self._store.record_verdict(holder.id, holder.source, again, {})
+                self.on_fall(self._store.record_verdict(holder.id, holder.source, again, {}))
                 self._on_new_best()
         standing = {title: _through_the_baseline(m, h.measurement) for title, h in self._holders([*absent]).items()}
         return dataclasses.replace(m, versus=m.versus | standing)
@@ -226,7 +227,9 @@ class Contest:
         for attempt in self._store.fastest(4):
             m = attempt.measurement
             ahead = (m.fitness or 0) > 1.05 * (best.measurement.fitness or 1)
-            if ahead and attempt.mutator != "baseline" and (m.evidence.get("busy_machine") or not only_if_disturbed):
+            unranked = m.depth is Depth.SCREEN and (BEST not in m.versus or m.versus[BEST].value > _WORTH_A_CHALLENGE)
+            disturbed = m.evidence.get("busy_machine") or unranked
+            if ahead and attempt.mutator != "baseline" and (disturbed or not only_if_disturbed):
                 async with self._fighting(titles := self._titles(attempt.source, m)):
                     await self._challenge(attempt.id, self.again(attempt).candidate, m, titles)
                 return
@@ -262,7 +265,7 @@ class Contest:
         """End with a best that was judged once more, in a new process and on new inputs.
 
         If it fails, the one before it is the best again. Those that it had kept out get a rematch, as does one that
-        lost while something else had the processor.
+        lost while something else had the processor, or whose ranking was cut short.
         """
         await self._rematch(only_if_disturbed=True)
         for rematches in itertools.count():
@@ -275,12 +278,13 @@ class Contest:
             if no_gain and min(ratio.high for ratio in m.speedup.values()) > 1.1:
                 self._say("warning: timings are too noisy to confirm the best; the same command tries again")
                 return
-            self._store.record_verdict(best.id, best.source, _with_resource_use(m, best.measurement), {})
+            judged = self._store.record_verdict(best.id, best.source, _with_resource_use(m, best.measurement), {})
             self._on_new_best()
             if no_gain:
                 self._say(f"{best.id} was no faster than the baseline when it was timed again")
             elif not m.accepted:
                 self._say(f"{best.id} failed its confirmation ({m.reason}): {m.message}")
+                self.on_fall(judged)
             fell = no_gain or (m.fitness or 0) < 0.8 * (best.measurement.fitness or 0)
             if fell and rematches < _MOST_REMATCHES:
                 await self._rematch(only_if_disturbed=False)

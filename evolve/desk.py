@@ -75,7 +75,7 @@ class Desk:
 
     async def _judge(self, front: Front, question: Question, call: Call) -> Verdict:
         """The same answer again, after an interruption, carries on from where it was."""
-        store, search, best_before = front.store, front.search_in(question.language), front.store.holders[BEST]
+        store, search = front.store, front.search_in(question.language)
         earlier = store.dialogue.replies_to(str(question.id))
         number, id = next(((n, made) for n, text, made in earlier if text == call.reply), (None, None))
         if number is None or (id and self._is_over(store, id)):
@@ -88,20 +88,20 @@ class Desk:
             return Verdict(False, row["state"], _not_judged(store, row), best=_best(store))
         for _, _, superseded in earlier:
             store.owe_repair(superseded or "", None)
-        if row["state"] == "judged":
-            await front.contest.rank(front.contest.again(store.attempt(id)), thorough=True)
         await search.judge_now(id)
         if (row := store.row(id))["state"] != "judged":
             raise InfrastructureError(f"it was stored as {id}, but could not be judged: {row['message']}")
-        if self._confirms and store.holders[BEST].id != best_before.id:
+        if self._confirms:
             await front.contest.settle()
-        return _verdict(store, search.director, store.attempt(id), store.attempt(row["tuned"] or id))
+            if store.was_cut_short(id):  # its tuned form fell, so it is owed a check of its own
+                await front.contest.rank(front.contest.again(store.attempt(id)), thorough=True)
+                await front.contest.settle()
+        return _verdict(store, search.director, store.attempt(id), store.attempt(store.row(id)["tuned"] or id))
 
-    @staticmethod
-    def _is_over(store: Store, id: str) -> bool:
-        row = store.row(id)
-        was_cut_short = row["accepted"] and row["depth"] == Depth.SCREEN and not row["tuned"]
-        return row["state"] != "pending" and not was_cut_short
+    def _is_over(self, store: Store, id: str) -> bool:
+        row, best = store.row(id), store.holders[BEST]
+        unconfirmed = self._confirms and best.id in (id, row["tuned"]) and best.measurement.depth is not Depth.CONFIRM
+        return row["state"] != "pending" and not store.was_cut_short(id) and not unconfirmed
 
     async def try_out(self, source: str, profile: bool, task: str | None, device: str | None) -> dict[str, Any]:
         front = await self._host.front(self._scope(task, device))

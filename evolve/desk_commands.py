@@ -9,7 +9,7 @@ import typer
 from evolve import api
 from evolve.director import KINDS
 from evolve.progress import printable, speedups
-from evolve.sources import read_source
+from evolve.sources import read_reply
 from evolve.verdicts import Verdict
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A campaign's folder, live or stopped.")]
@@ -50,7 +50,7 @@ def tell(
     as_json: Json = False,
 ) -> None:
     """Judge an answer to a prompt into the campaign's archive."""
-    verdict = api.tell(out, id, read_source("/dev/stdin" if file == "-" else file, "reply"), model=model, config=config)
+    verdict = api.tell(out, id, read_reply(file, "reply"), model=model, config=config)
     print(json.dumps({"candidate": file} | verdict.to_dict()) if as_json else _shown("\n".join(_lines(file, verdict))))
     raise typer.Exit(int(not verdict.accepted))
 

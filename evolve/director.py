@@ -59,7 +59,9 @@ class Director:
         self._has_written = any(each.reason == "ok" for each in answers)
         for a in answers:
             if a.state != "pending":
-                self._reward(a.kind, a.model, a.told, a.reward or 0.0, (a.tokens_in, a.tokens_out, a.cost_usd))
+                self._reward(
+                    self._arm_of(a.id), a.model, a.told, a.reward or 0.0, (a.tokens_in, a.tokens_out, a.cost_usd)
+                )
 
     def for_a_model(self, models: Sequence[str], brief: bool) -> tuple[Question, str]:
         """And which of `models` should get it. `brief` leaves out what a short context can do without."""
@@ -127,7 +129,7 @@ class Director:
             target = grid.describe(choice.target, self._language) if choice.target != parent.cell else ""
             news = dataclasses.replace(news, target=target, hints=list(filter(None, hints)))
         if brief:
-            news = dataclasses.replace(news, lessons=(), guidance="", tries=news.tries[-3:])
+            news, guidance = dataclasses.replace(news, lessons=(), guidance="", tries=news.tries[-3:]), None
         if kind == "crossover" and mate:
             parents: tuple[str, ...] = (parent.id, mate.id)
             messages = prompts.crossover_prompt(problem, parent, mate, news)
@@ -208,7 +210,7 @@ class Director:
             self.experience.planner.absorb(call.reply, id)
         if not store.pending(id):
             self.experience.give_up(question)
-            self._reward_call(call, 0.0)
+            self._reward_call(id, call, 0.0)
         return id
 
     def _wrong_language(self, source: str) -> str | None:
@@ -225,9 +227,19 @@ class Director:
         if call:
             self._has_written |= attempt.measurement.accepted
             self._barren = 0 if ranked.reward else self._barren + 1
-            self._reward_call(call, ranked.reward)
+            self._reward_call(attempt.id, call, ranked.reward)
         self._selector.observe(ranked, self._store.attempt(attempt.parents[0]) if attempt.parents else None)
         self.experience.learn(self.problem, call.question if call else None, attempt, ranked)
+        self._owe_repair(attempt, call)
+
+    def retract(self, fallen: Attempt) -> None:
+        """It was accepted, and has failed a later check."""
+        author = self._store.attempt(fallen.parents[0]) if fallen.operator == "tuning" else fallen
+        call = self._store.dialogue.call(author.call) if author.call else None
+        self.experience.retract(self.problem, call.question if call else None, author, fallen)
+        self._owe_repair(author, call)
+
+    def _owe_repair(self, attempt: Attempt, call: Call | None) -> None:
         worth_mending = attempt.mutator in (*MUTATORS, "start", "migration") and not attempt.measurement.accepted
         if worth_mending and self._repairs_behind(attempt) < _REPAIRS_IN_A_ROW:
             self._store.owe_repair(attempt.id, DESK if call and call.question.id else MODEL)
@@ -235,9 +247,16 @@ class Director:
     def _repairs_behind(self, attempt: Attempt) -> int:
         return 1 + self._repairs_behind(self._store.attempt(attempt.parents[0])) if attempt.mutator == "repair" else 0
 
-    def _reward_call(self, call: Call, reward: float) -> None:
+    def _arm_of(self, id: str) -> str:
+        """What a repair or a retry costs and wins goes to the kind of prompt that made it necessary."""
+        first = self._store.unrepaired(id)
+        if first["operator"] == "retry":
+            return "mutate" if first["mutator"] == "mutation" else str(first["mutator"])
+        return str(first["operator"])
+
+    def _reward_call(self, id: str, call: Call, reward: float) -> None:
         usage = (call.tokens_in, call.tokens_out, call.cost_usd)
-        self._reward(call.question.kind, call.model, call.question.id is not None, reward, usage)
+        self._reward(self._arm_of(id), call.model, call.question.id is not None, reward, usage)
 
     def _reward(
         self, kind: str, model: str, told: bool, reward: float, usage: tuple[int | None, int | None, float | None]

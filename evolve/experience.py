@@ -13,6 +13,7 @@ from mutators.bottleneck import Bottleneck, diagnose
 from mutators.guidance import Guide
 from mutators.plans import Planner
 from mutators.prompts import Brief
+from mutators.reply_asides import plain
 
 _TRIES_SHOWN = _LESSONS = 10
 
@@ -43,7 +44,7 @@ class Experience:
         """A line for each of the latest replies that has had its verdict."""
         answers = self._store.dialogue.answers(2 * _TRIES_SHOWN, self._language)
         settled = [each for each in answers if each.state in ("judged", "duplicate")][-_TRIES_SHOWN:]
-        return [f"{one_line(each.note or 'An attempt', 200)} => {_outcome(each)}" for each in settled]
+        return [f"{plain(each.note or 'An attempt', 200)} => {_outcome(each)}" for each in settled]
 
     def brief(self, problem: Problem, parent: Attempt, rng: random.Random) -> tuple[Brief, int | None]:
         """And the number of the guidance in it."""
@@ -73,9 +74,23 @@ class Experience:
             self.planner.settle(question.plan, ranked if ranked.measurement.accepted else attempt, parent)
         if question and self.guide and question.guidance is not None:
             self.guide.credit(question.guidance, ranked)
-        if self._lessons and parent.measurement.accepted and parent.device == attempt.device:
+        if attempt.mutator == "repair" and ranked.measurement.accepted:  # what it measured is the first idea's due
+            attempt = self._store.attempt(self._store.unrepaired(attempt.id)["id"])
+        self._keep_a_lesson(problem, attempt, ranked)
+
+    def retract(self, problem: Problem, question: Question | None, attempt: Attempt, fallen: Attempt) -> None:
+        """`fallen` is the attempt, or its tuned form. What seemed a gain is now a buggy try."""
+        if attempt.parents and question and self.planner:
+            self.planner.reopen(question.plan)
+            self.planner.settle(question.plan, fallen, self._store.attempt(attempt.parents[0]))
+        if question or attempt.mutator == "rule":
+            self._keep_a_lesson(problem, self._store.attempt(self._store.unrepaired(attempt.id)["id"]), fallen)
+
+    def _keep_a_lesson(self, problem: Problem, attempt: Attempt, ranked: Attempt) -> None:
+        parent = self._store.attempt(attempt.parents[0]) if attempt.parents else None
+        if self._lessons and parent and parent.measurement.accepted and parent.device == attempt.device:
             bottleneck = diagnose(problem, parent)
-            self._lessons.record(problem, bottleneck and bottleneck.name, parent, ranked, attempt.note)
+            self._lessons.record(problem, bottleneck and bottleneck.name, parent, ranked, plain(attempt.note, 240))
 
     def best_here(self) -> Attempt:
         """The best in this language, or else the best of all."""

@@ -28,6 +28,9 @@ class Front:
         self.contest = Contest(
             task, device, store, means.pool, means.engine, means.config.judge, self.say, lambda: on_new_best(self)
         )
+        self.contest.on_fall = lambda attempt: self.search_in(store.language_of(attempt.source)).director.retract(
+            attempt
+        )
         self.need, self.scope = Need(device.kind, task=task.id), (task.id, device.kind)
         self.searches: dict[str, Search] = {}
         self.running = Running(means.wake)

@@ -1,8 +1,9 @@
 """One proposal's way through the contest. A promising template is tuned before it is ranked."""
 
 import dataclasses
+import itertools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from archive.records import BEST, Attempt, Proposal, Waiting
@@ -10,9 +11,11 @@ from archive.store import Store
 from device_agents.records import InfrastructureError
 from evolve.contest import Contest, Queueing, Screened
 from evolve.pool import KillsAgents
+from mutators.parameters import read_template
 from mutators.tuning import Tuner
 
 _PROMISING = 0.7  # of the best's speed: tuning seldom makes up more
+_INHERITED = 3  # a child with its parent's parameters starts near a good point, and gets this much less tuning
 _CLEAR_GAIN = 1.03  # a smaller one, between two screens, is luck
 
 
@@ -32,13 +35,25 @@ class Judging:
     points: int
     queueing: Queueing
     on_point: Callable[[Attempt], None]
+    put_back: Callable[[Waiting], None]  # takes a point that no agent could judge just now
 
     async def judge(self, waiting: Waiting, tune_while: Callable[[], bool] | None, thorough: bool = False) -> Judged:
         """`tune_while` says whether the budget has room for one more point."""
         first = await self.contest.screen(waiting)
         if isinstance(first, Attempt):
             return Judged(first, first)
-        best, points = await self._tune(waiting, first, tune_while) if tune_while else (first, 0)
+        return await self._after_the_screen(waiting.proposal, first, tune_while, thorough)
+
+    async def resume(self, screened: Attempt) -> Judged:
+        """Carry on with a told answer whose tuning or ranking was cut short."""
+        a = screened
+        proposal = Proposal(a.source, a.mutator, a.parents, a.note, a.operator, a.island)
+        return await self._after_the_screen(proposal, self.contest.again(a), lambda: True, thorough=True)
+
+    async def _after_the_screen(
+        self, proposal: Proposal, first: Screened, tune_while: Callable[[], bool] | None, thorough: bool
+    ) -> Judged:
+        best, points = await self._tune(proposal, first, tune_while) if tune_while else (first, 0)
         if best is not first:
             ranked = await self.contest.rank(best, self.queueing, thorough)
             if ranked.measurement.accepted:
@@ -47,33 +62,50 @@ class Judging:
         attempt = await self.contest.rank(first, self.queueing, thorough)
         return Judged(attempt, attempt, points)
 
-    async def _tune(self, waiting: Waiting, first: Screened, may_go_on: Callable[[], bool]) -> tuple[Screened, int]:
-        store, template = self.store, waiting.proposal
+    async def _tune(self, template: Proposal, first: Screened, may_go_on: Callable[[], bool]) -> tuple[Screened, int]:
+        store = self.store
         tuner, to_beat = Tuner(template.source, self.rng), store.holders[BEST].measurement.fitness or 1.0
         if not self.points or tuner.size < 2 or _fitness(first) < _PROMISING * to_beat:
             return first, 0
         store.record_verdict(first.id, template.source, first.measurement, {})
         tuner.observe(template.source, _fitness(first))
-        best, points = first, 0
-        while points < self.points and may_go_on() and (step := tuner.next()):
-            change, source = step
-            if store.twin_of(source):
-                continue
-            note = f"{template.note} ({change})" if template.note else change
-            point = store.propose(Proposal(source, "parameters", (first.id,), note, "tuning", template.island))
-            assert point is not None
+        rows = store.points_of(first.id)  # from before an interruption
+        earlier = [store.attempt(row["id"]) for row in rows if row["state"] == "judged"]
+        for each in earlier:
+            tuner.observe(each.source, each.measurement.fitness)
+        passed, points = [self.contest.again(each) for each in earlier if each.measurement.accepted], len(earlier)
+        left = filter(None, (store.pending(row["id"]) for row in rows))
+        queue = itertools.chain(left, self._new_points(tuner, template, first.id))
+        most = -(-self.points // _INHERITED) if self._inherits_its_space(template) else self.points
+        while points < most and may_go_on() and (point := next(queue, None)):
+            source = point.proposal.source
             try:
                 result = await self.contest.screen(point)
             except InfrastructureError as error:  # the template is not to blame
-                store.set_aside(point.id, str(error), for_good=isinstance(error, KillsAgents))
+                if isinstance(error, KillsAgents):
+                    store.set_aside(point.id, str(error), for_good=True)
+                else:
+                    self.put_back(point)
                 break
             points += 1
             tuner.observe(source, result.measurement.fitness)
             if isinstance(result, Screened):
                 self.on_point(store.record_verdict(point.id, source, result.measurement, {}))
-                if _fitness(result) > max(_fitness(best), _CLEAR_GAIN * _fitness(first)):
-                    best = result
-        return best, points
+                passed.append(result)
+        best = max(passed, key=_fitness, default=first)
+        return best if _fitness(best) > _CLEAR_GAIN * _fitness(first) else first, points
+
+    def _new_points(self, tuner: Tuner, template: Proposal, id: str) -> Iterator[Waiting]:
+        for change, source in iter(tuner.next, None):
+            note = f"{template.note} ({change})" if template.note else change
+            proposal = Proposal(source, "parameters", (id,), note, "tuning", template.island)
+            if not self.store.twin_of(source) and (point := self.store.propose(proposal)):
+                yield point
+
+    def _inherits_its_space(self, template: Proposal) -> bool:
+        ours = read_template(template.source)
+        parents = [self.store.attempt(id) for id in template.parents[:1] if template.operator != "rewrite"]
+        return any(ours and each.measurement.accepted and ours.point_of(each.source) for each in parents)
 
 
 def _fitness(screened: Screened) -> float:

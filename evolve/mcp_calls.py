@@ -1,16 +1,18 @@
 """The MCP tools that block, as the worker runs them. Arguments and results are plain data."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
 from typing import Any
 
+from archive import queries
 from device_agents.languages import one_line
 from device_agents.records import InputError
 from evolve import api, mcp_views
 from evolve.config import LlmConfig
 from evolve.mcp_views import View
 from evolve.progress import LogLines
-from evolve.sources import MAX_SOURCE_BYTES, read_source
+from evolve.sources import MAX_SOURCE_BYTES, read_reply, read_source
 
 _OPENING_BUDGET = 3  # the baseline and two seeds, or one seed and its first rewrite
 
@@ -19,7 +21,7 @@ def _text(what: str, text: str | None, file: str | None) -> str:
     if bool(text) == bool(file):
         raise InputError(f"give either `{what}` or `file`{', and not both' * bool(text)}")
     if not text:
-        return read_source(file or "", "file")
+        return (read_reply if what == "reply" else read_source)(file or "", "file")
     if len(text.encode(errors="replace")) > MAX_SOURCE_BYTES:
         raise InputError(f"`{what}` is over the limit of 1 MB")
     return text.removeprefix("\ufeff").replace("\r\n", "\n")
@@ -37,7 +39,11 @@ def start(
         task, out, budget=_OPENING_BUDGET, time=None, seed=None, model=None, api_base=None, language=language,
         device=device, set=set, start=(), config=config, max_cost_usd=None, max_total_tokens=None,
     )  # fmt: skip
-    keyless = plan.config.model_copy(update={"llm": LlmConfig()})  # the agent is the model
+    settings = plan.config
+    if (Path(out) / queries.FILE_NAME).is_file():
+        with contextlib.closing(queries.connect_read_only(Path(out))) as db:
+            settings = settings.resumed(queries.last_settings(db))
+    keyless = settings.model_copy(update={"llm": LlmConfig()})  # the agent is the model
     api.carry_out(dataclasses.replace(plan, config=keyless), LogLines())
     return mcp_views.status(Path(out))
 

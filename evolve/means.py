@@ -30,7 +30,8 @@ class Directors:
     def of(self, store: Store, problem: Problem) -> Director:
         if (key := (store.scope, problem.language)) not in self._known:
             seed, tally = self._settings.seed, store.tally
-            rng = random.Random(None if seed is None else f"{seed} {tally.outcomes.total()} {tally.llm_calls} {key}")
+            so_far = tally.outcomes.total(), tally.llm_calls, store.dialogue.handed_out
+            rng = random.Random(None if seed is None else f"{seed} {so_far} {key}")
             self._known[key] = Director(problem, store, self._settings, self._lessons, rng, self._cost_of)
         return self._known[key]
 

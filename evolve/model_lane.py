@@ -57,6 +57,8 @@ class ModelLane:
             except (CapReached, ModelOut, PromptRefused) as refusal:
                 if isinstance(refusal, CapReached | ModelOut):
                     self._director.put_back(question)
+                    if question.kind == "retry" and (others := self.models.available()):
+                        self._retries.append((question, others[0]))
                 else:
                     self._director.note_refusal(question, model)
                     self._note_refusal(refusal)

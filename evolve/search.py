@@ -43,7 +43,9 @@ class Search:
         self.language, self.director, self.keyless = director.problem.language, director, keyless
         self._store, self._contest, self._means, self._say = store, contest, means, say
         self.backlog, self.running = Backlog(), Running(means.wake)
-        self._judging = Judging(store, contest, rng, means.config.search.tuning, self._queueing, keyless.learn)
+        self._judging = Judging(
+            store, contest, rng, means.config.search.tuning, self._queueing, keyless.learn, self.backlog.add
+        )
         self._in_hand: set[str] = set()
         self.model: ModelLane | None = None
         self.proposes = False  # otherwise it only judges the seeds, their first rewrites, and what it is given
@@ -183,19 +185,25 @@ class Search:
         """Give a told proposal the full check, ahead of the backlog and whatever the budget."""
         while id in self._in_hand:
             await asyncio.sleep(0.1)
-        if (waiting := self._store.pending(id)) is None:
+        if (waiting := self._store.pending(id)) is None and not self._store.was_cut_short(id):
             return
-        self.backlog.discard(id)
+        for each in (id, *(row["id"] for row in self._store.points_of(id))):
+            self.backlog.discard(each)
         self._in_hand.add(id)
         try:
-            await self._contest.await_an_agent(waiting.proposal.source)
-            self._note(await self._judging.judge(waiting, lambda: True, thorough=True))
+            await self._contest.await_an_agent(self._store.row(id)["source"])
+            if waiting:
+                self._note(await self._judging.judge(waiting, lambda: True, thorough=True))
+            else:
+                self._note(await self._judging.resume(self._store.attempt(id)))
         except InfrastructureError as error:
             if isinstance(error, KillsAgents):
                 self._store.set_aside(id, str(error), for_good=True)
             raise
         finally:
             self._in_hand.discard(id)
+            if waiting := self._store.pending(id):
+                self.backlog.add(waiting)
             self._means.wake()
 
     def _note(self, judged: Judged) -> None:

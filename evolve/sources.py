@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+import sys
 from pathlib import Path
 
 from device_agents.records import InputError
@@ -28,30 +29,41 @@ def read_source(path: str | os.PathLike[str], what: str) -> str:
     Raises InputError if the file is missing, a folder, unreadable, binary or over 1 MB.
     """
     label = f"{what} {os.fspath(path)}"
-    data = _read_bytes(Path(path), label)
-    text = _unix_lines(_decode(data, label))
+    return _COOKIE.sub(r"\g<1>utf-8", _text(_read_bytes(Path(path), label), label, cookies=True))
+
+
+def read_reply(path: str, what: str) -> str:
+    """As `read_source`, with "-" for standard input. In prose, "# Positional encoding: fused" is no cookie."""
+    label = f"{what} {path}"
+    data = sys.stdin.buffer.read(MAX_SOURCE_BYTES + 1) if path == "-" else _read_bytes(Path(path), label)
+    try:
+        return _text(data, label, cookies=False)
+    except InputError:
+        return _text(data, label, cookies=True)
+
+
+def _text(data: bytes, label: str, cookies: bool) -> str:
+    if len(data) > MAX_SOURCE_BYTES:
+        raise InputError(f"{label} is over the limit of 1 MB")
+    text = _unix_lines(_decode(data, label, _encoding(data, cookies)))
     if _BINARY.search(text):
         raise InputError(f"{label} is a binary file; expected text")
-    return _COOKIE.sub(r"\g<1>utf-8", text)
+    return text
 
 
 def _read_bytes(path: Path, label: str) -> bytes:
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            data = file.read(MAX_SOURCE_BYTES + 1)
+            return file.read(MAX_SOURCE_BYTES + 1)
     except (FileNotFoundError, NotADirectoryError):
         raise InputError(f"{label} does not exist") from None
     except IsADirectoryError:
         raise InputError(f"{label} is a folder; expected a file") from None
     except (OSError, ValueError) as error:
         raise InputError(f"{label} cannot be read: {getattr(error, 'strerror', None) or error}") from None
-    if len(data) > MAX_SOURCE_BYTES:
-        raise InputError(f"{label} is over the limit of 1 MB")
-    return data
 
 
-def _decode(data: bytes, label: str) -> str:
-    encoding = _encoding(data)
+def _decode(data: bytes, label: str, encoding: str) -> str:
     try:
         return data.decode(encoding)
     except LookupError:
@@ -64,7 +76,7 @@ def _decode(data: bytes, label: str) -> str:
         raise InputError(f"{label}, line {line}: the text is not valid {name}; save it as UTF-8") from None
 
 
-def _encoding(data: bytes) -> str:
+def _encoding(data: bytes, cookies: bool) -> str:
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding
@@ -74,7 +86,7 @@ def _encoding(data: bytes) -> str:
     if re.match(rb"(?:\0[\t\n\r -~]){4}", data):
         return "utf-16-be"
     cookie = _COOKIE.match(_unix_lines(data[:1024].decode("latin-1")))
-    return re.sub(r"-(unix|dos|mac)$", "", cookie[2]) if cookie else "utf-8"
+    return re.sub(r"-(unix|dos|mac)$", "", cookie[2]) if cookie and cookies else "utf-8"
 
 
 def _unix_lines(text: str) -> str:

@@ -46,6 +46,7 @@ MOST_LIVING = 6
 _MOST_EDITS = 3
 _PERIOD, _MOST_DOUBLINGS = 10, 6
 _LOST_AFTER = 100  # results, after which a request with no answer is no longer waited for
+_WINDOW = 64  # results
 _BONUS = 1.5
 
 _PREAMBLE = re.compile(rf"^{LEAD}(?:region|edit ?\d?)[*_]{{0,2}}:[*_]{{0,2}}", re.I)
@@ -76,6 +77,7 @@ class _Schedule:
     fruitless: int = 0  # requests since one whose variant gained
     waiting: bool = False
     newest: int | None = None  # the variant that the last request made
+    recent: Sequence[tuple[int, float]] = ()  # variants and their rewards, since there has been more than one
 
 
 class Guide:
@@ -86,7 +88,7 @@ class Guide:
 
     def choose(self, rng: random.Random) -> Variant:
         living = self._living()
-        return rng.choices(living, [promise**3 for promise in _promise(living)])[0]
+        return rng.choices(living, [promise**3 for promise in self._promise(living)])[0]
 
     def credit(self, number: int, child: Attempt) -> None:
         """Count a judged child of a prompt that held this variant."""
@@ -96,7 +98,8 @@ class Guide:
         self._rows.update(number, uses=variant.uses + 1, gain=gain, best=best)
         now = self._schedule()
         paid = child.reward > 0 and number == now.newest
-        self._reschedule(results=now.results + 1, fruitless=0 if paid else now.fruitless)
+        recent = [*now.recent, (number, child.reward)][-_WINDOW:] if len(self._living()) > 1 else []
+        self._reschedule(results=now.results + 1, fruitless=0 if paid else now.fruitless, recent=recent)
 
     def due(self) -> bool:
         """Whether to ask for edits. `prompt` starts the count again."""
@@ -107,7 +110,7 @@ class Guide:
     def prompt(self, problem: Problem, recent: Sequence[Attempt]) -> tuple[int, prompts.Messages]:
         """The number of the variant with the best record, and a request for edits to it."""
         living = self._living()
-        variant = max(living, key=lambda each: (each.gain / (each.uses + 1), each.number))
+        _, variant = max(zip(self._means(living), living, strict=True), key=lambda pair: (pair[0], pair[1].number))
         messages = prompts.prompt(
             problem, "guidance", variant=variant, others=[each for each in living[1:] if each is not variant],
             recent=list(recent)[-12:], label=LANGUAGES[self._language].label, most_chars=MOST_REGION_CHARS,
@@ -130,7 +133,7 @@ class Guide:
         if not edits or any(each.regions == regions for each in living):
             return "The edits give guidance that is already in use."
         if len(living) >= MOST_LIVING:
-            _, worst = min(zip(_promise(living)[1:], living[1:], strict=True), key=lambda pair: pair[0])
+            _, worst = min(zip(self._promise(living)[1:], living[1:], strict=True), key=lambda pair: pair[0])
             self._rows.update(worst.number, state="retired")
         note = plain(f"new {' and '.join(edits)}: {said.get('summary', '')}", 200).rstrip(":")
         child = self._add(regions, note, number)
@@ -164,12 +167,16 @@ class Guide:
         schedule = replace(self._schedule(), **changes)
         self._rows.update(self._living()[0].number, schedule=json.dumps(asdict(schedule)))
 
+    def _means(self, variants: list[Variant]) -> list[float]:
+        """Over the same recent results for all, since a search's large gains come early, whatever the advice."""
+        recent = self._schedule().recent
+        rewards = ([reward for number, reward in recent if number == each.number] for each in variants)
+        return [sum(each) / (len(each) + 1) for each in rewards]
 
-def _promise(variants: list[Variant]) -> list[float]:
-    """Mean gain as a share of the highest, since gains shrink as a search ages, plus a bonus for the little used."""
-    means = [each.gain / (each.uses + 1) for each in variants]
-    top = max(means) or 1.0
-    return [mean / top + _BONUS / math.sqrt(each.uses + 1) for mean, each in zip(means, variants, strict=True)]
+    def _promise(self, variants: list[Variant]) -> list[float]:
+        """Mean gain as a share of the highest, plus a bonus for the little used."""
+        top = max(means := self._means(variants)) or 1.0
+        return [mean / top + _BONUS / math.sqrt(each.uses + 1) for mean, each in zip(means, variants, strict=True)]
 
 
 def _labelled(answer: str) -> dict[str, str]:

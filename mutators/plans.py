@@ -28,6 +28,7 @@ _CLEAR_LOSS = 0.8
 _LIVE = "state IN ('open', 'trying')"
 _FILLER = re.compile(r"an?|and|as|at|by|for|in|into|is|its?|of|on|so|that|the|to|use|using|with")
 _REVISION = re.compile(rf"{LEAD}(?:(drop)[*_: ]{{1,4}}(?:plans? )?|plan )#?(\d{{1,15}})\b(.{{0,80}})", re.I)
+_FIGURE_NEXT = re.compile(r"[*_:\u2013\u2014 -]*(?:[(\[]|(?:now |about )?[~\d])")
 _DROP = re.compile(
     r"[*_ ]*(?:\([^()]*\))?[*_:(\u2013\u2014 -]*drop(?:ped)?\b[*_ ]*(?:$|[.,;:()\u2013\u2014-]|it\b|because|since)",
     re.I,
@@ -90,6 +91,11 @@ class Planner:
         """Take back a plan whose call gave nothing to judge."""
         if plan is not None and self._select("number = :plan AND state = 'trying'", plan=plan):
             self._rows.update(plan, state="open")
+
+    def reopen(self, plan: int | None) -> None:
+        """The kernel that seemed to carry it out has proved wrong."""
+        if plan is not None and self._select("number = :plan AND state = 'done'", plan=plan):
+            self._rows.update(plan, state="open", gain=None)
 
     def absorb(self, reply: str, origin: str | None) -> int:
         """File a reply's ideas. One with no candidate may also re-score or drop plans. Returns how many changed."""
@@ -156,7 +162,7 @@ class Planner:
             listed = re.match(r"(?:(?:,|,? and) #?\d+\b)*", found[3]) if found[1] else None
             numbers = [found[2], *re.findall(r"\d+", listed[0] if listed else "")]
             for plan in [live.pop(number) for number in dict.fromkeys(map(int, numbers)) if number in live]:
-                figure = figure_in(found[3][:30])
+                figure = figure_in(found[3][:30]) if _FIGURE_NEXT.match(found[3]) else None
                 if found[1] or _DROP.match(found[3]) or (figure is not None and figure <= 1):
                     self._rows.update(plan.number, state="dropped")
                 elif figure is not None:

@@ -24,7 +24,8 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             bottleneck TEXT NOT NULL, {_COUNTS}, score REAL NOT NULL DEFAULT 0, PRIMARY KEY (subject, change)
         ) WITHOUT ROWID""",
         """CREATE TABLE counted (
-            subject INTEGER NOT NULL REFERENCES subjects, attempt TEXT NOT NULL, PRIMARY KEY (subject, attempt)
+            subject INTEGER NOT NULL REFERENCES subjects, attempt TEXT NOT NULL, change INTEGER, log_gain REAL,
+            PRIMARY KEY (subject, attempt)
         ) WITHOUT ROWID""",
         "CREATE INDEX subjects_by_language ON subjects (language)",
         "CREATE INDEX findings_by_score ON findings (subject, score)",

@@ -40,7 +40,8 @@ class Lesson:
             facts.append(f"for {' + '.join(self.traits[:3])}")
         if self.bottlenecks:
             facts.append(f"with bottleneck {one_line(self.bottlenecks[0], 24)}")
-        return one_line(f'{", ".join(facts)}: {self._outcome()}. The change: "{self.text}"', LINE_LIMIT)
+        quoted = self.text.replace('"', "'")
+        return one_line(f'{", ".join(facts)}: {self._outcome()}. The change: "{quoted}"', LINE_LIMIT)
 
     def _outcome(self) -> str:
         accepted, parts = self.tried - self.rejected, []

@@ -44,7 +44,7 @@ def _score(tried: int, rejected: int, log_gain: float, reason: str) -> float:
 
 
 def count(db: sqlite3.Connection, trials: Iterable[Trial]) -> None:
-    """Add each try to its change and its finding, unless it has been counted."""
+    """Add each try to its change and its finding, unless it has been counted. A later rejection undoes a gain."""
     db.create_function("score", 4, _score)
     for trial in trials:
         _count(db, trial)
@@ -70,15 +70,22 @@ def _count(db: sqlite3.Connection, trial: Trial) -> None:
     add("subjects", "language", "task", "device", "backend", "traits", "weight")
     subject = "SELECT number FROM subjects WHERE (task, device, language) = (:task, :device, :language)"
     values["subject"] = run(subject).fetchone()[0]
-    if not add("counted", "subject", "attempt"):
-        return
-    add("changes", "key", "language", "device", "bottleneck", "note", "traits")
-    values["change"], earlier = run("SELECT number, reason FROM changes WHERE key = :key").fetchone()
-    if not trial.reason or (earlier and trial.reason in _SLIPS):
-        values["reason"] = earlier
-    add("findings", "subject", "change", "bottleneck")
-    counts = """tried = tried + 1, rejected = rejected + :rejected, log_gain = log_gain + :log_gain,
-        score = score(tried + 1, rejected + :rejected, log_gain + :log_gain, :reason)"""
+    this_try = "(subject, attempt) = (:subject, :attempt)"
+    values["new"] = add("counted", "subject", "attempt")
+    if values["new"]:
+        add("changes", "key", "language", "device", "bottleneck", "note", "traits")
+        values["change"], earlier = run("SELECT number, reason FROM changes WHERE key = :key").fetchone()
+        if not trial.reason or (earlier and trial.reason in _SLIPS):
+            values["reason"] = earlier
+        add("findings", "subject", "change", "bottleneck")
+    else:
+        values["change"], counted = run(f"SELECT change, log_gain FROM counted WHERE {this_try}").fetchone()
+        if counted is None or not trial.reason:
+            return
+        values["log_gain"] = -counted  # it has failed a later check
+    run(f"UPDATE counted SET change = :change, log_gain = iif(:rejected, NULL, :log_gain) WHERE {this_try}")
+    counts = """tried = tried + :new, rejected = rejected + :rejected, log_gain = log_gain + :log_gain,
+        score = score(tried + :new, rejected + :rejected, log_gain + :log_gain, :reason)"""
     run(f"UPDATE changes SET {counts}, reason = :reason, traits = traits & :traits WHERE number = :change")
     run(f"UPDATE findings SET {counts} WHERE (subject, change) = (:subject, :change)")
     run("""UPDATE subjects SET best = (SELECT max(score) FROM findings WHERE subject = :subject),

@@ -36,11 +36,12 @@ class Gradient:
             change = math.log2(speed(child) / speed(parent))
             self._moves.appendleft(_Move(parent.cell, steps, max(-1.0, min(change, 1.0))))
 
-    def at(self, cell: Cell, strengths: Mapping[Cell, float]) -> list[float]:
+    def at(self, cell: Cell, strengths: Mapping[Cell, float] | None) -> list[float]:
         """For each axis, 0.4 F + 0.4 R + 0.2 E, or 0 where that points out of the grid.
 
         F is the mean change in speed times the step's sign, R the rate of gains going up less that going down, and E
-        the pull of empty and weak cells. `strengths` has each filled cell's speed as a share of the best's.
+        the pull of empty and weak cells. `strengths` has each filled cell's speed as a share of the best's;
+        without it, the slopes are history's alone.
         """
         tried: dict[tuple[int, int], float] = collections.defaultdict(float)
         gains, changes = tried.copy(), tried.copy()
@@ -55,7 +56,7 @@ class Gradient:
             up, down = (axis, 1), (axis, -1)
             f = (changes[up] - changes[down]) / (tried[up] + tried[down] + _DOUBT)
             r = gains[up] / (tried[up] + _DOUBT) - gains[down] / (tried[down] + _DOUBT)
-            slope = 0.4 * f + 0.4 * r + 0.2 * self._pull(cell, axis, strengths)
+            slope = 0.4 * f + 0.4 * r + (0.0 if strengths is None else 0.2 * self._pull(cell, axis, strengths))
             slopes.append(slope if 0 <= cell[axis] + (1 if slope > 0 else -1) < levels else 0.0)
         return slopes
 

@@ -24,6 +24,7 @@ DEFAULT_FOR_PARAMETERS = "greedy"
 """Set by benchmarks/ablation.py."""
 
 _HINT_SLOPE = 0.2
+_LEARNT_SLOPE = 0.05  # the part of that which history must give: an empty cell is no evidence
 _FLAT_WEIGHT = 0.25  # of a parent with no gradient; its norm, up to 1, is added
 
 
@@ -84,5 +85,7 @@ class Selector:
             parent = self._draw(pool, self._rng)
             slopes = [] if parent.cell is None else gradient.at(parent.cell, strengths)
             if self._rng.random() * (_FLAT_WEIGHT + 1) < _FLAT_WEIGHT + math.hypot(*slopes):
+                learnt = [] if parent.cell is None else gradient.at(parent.cell, None)
                 steep = sorted(enumerate(slopes), key=lambda each: -abs(each[1]))
-                return parent, [(axis, 1 if slope > 0 else -1) for axis, slope in steep if abs(slope) >= _HINT_SLOPE]
+                hints = [(axis, 1 if slope > 0 else -1) for axis, slope in steep if abs(slope) >= _HINT_SLOPE]
+                return parent, [(axis, sign) for axis, sign in hints if sign * learnt[axis] >= _LEARNT_SLOPE]

@@ -7,6 +7,7 @@ import pytest
 
 from archive.records import Attempt
 from archive.selection import STRATEGIES, Selector, structure_of
+from archive.selection.gradient import Gradient
 from device_agents.records import Depth, Measurement, Ratio, Reason
 
 SHAPE = (4, 4, 4)
@@ -104,9 +105,10 @@ def test_history_becomes_hints_and_a_target_and_recent_history_overturns_them():
     assert (0, -1) in chooser.choose([parent]).hints
 
 
-def test_empty_cells_pull_upward_and_strong_ones_do_not():
+def test_empty_cells_pull_upward_but_are_no_ground_for_a_hint():
     chooser, parent = selector("gradient", (3,)), attempt("parent", 2, (0,))
-    assert chooser.choose([parent])[1:3] == ((1,), [(0, 1)])
+    assert Gradient((3,)).at((0,), {(0,): 1.0}) == [pytest.approx(0.2)]
+    assert chooser.choose([parent]).hints == []
     full = [parent, attempt("b", 2, (1,)), attempt("c", 2, (2,))]
     assert not any(chooser.choose(full).hints for _ in range(30))
 

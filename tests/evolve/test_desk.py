@@ -2,13 +2,17 @@
 
 import codecs
 import concurrent.futures
+import contextlib
 import dataclasses
 import signal
+import socket
 import stat
 
 import pytest
 
 import evolve
+from archive.lessons import LessonBook, default_path
+from device_agents.records import Depth, Measurement, Reason
 from evolve import InfrastructureError, InputError
 from tests.command import count, fenced, json_lines, kernelfarm, query, start, wait_until
 from tests.replayed_device import ReplayedDevice, kernel
@@ -157,6 +161,79 @@ def test_the_parent_s_bottleneck_is_named_unless_that_is_turned_off(task, out, r
     assert "Its bottleneck: at-roofline." in evolve.ask(out).messages[-1]["content"]
     replayed.configure("search: {bottlenecks: false}")
     assert "Its bottleneck" not in evolve.ask(out, config=replayed.config).messages[-1]["content"]
+
+
+@contextlib.contextmanager
+def cut_short(replayed, when):
+    """The agent fails at each job for which `when` holds."""
+    working = replayed.evaluate
+
+    def evaluate(job):
+        if when(job):
+            raise InputError("cut short")
+        return working(job)
+
+    replayed.evaluate = evaluate
+    with pytest.raises(InputError, match="cut short"):
+        yield
+    replayed.evaluate = working
+
+
+def test_a_tell_cut_short_in_its_confirmation_carries_on_and_a_fall_is_unlearnt(stopped, replayed):
+    prompt = evolve.ask(stopped)
+    reply = "Summary: skip the tail\n```python\n" + kernel(2, extra="FAILS_CONFIRM = 'wrong_result'") + "```"
+    with cut_short(replayed, lambda job: job.depth == "confirm"):
+        evolve.tell(stopped, prompt.id, reply, quiet=True)
+    assert [lesson.gain for lesson in LessonBook(default_path()).search(text="skip the tail") if lesson.tried] == [4.5]
+    verdict = evolve.tell(stopped, prompt.id, reply, quiet=True)
+    assert (verdict.reason, verdict.best["latency_ms"], count(stopped, "llm_calls")) == ("wrong_result", 9, 1)
+    [lesson] = [each for each in LessonBook(default_path()).search(text="skip the tail") if each.tried]
+    assert (lesson.tried, lesson.rejected, lesson.gain) == (1, 1, None)
+    [credit] = [each for each in evolve.status(stopped).yields if each.model == "told"]
+    assert (credit.bests, credit.elites, credit.reward, evolve.ask(stopped).kind) == (0, 0, 0, "repair")
+
+
+def test_a_tell_cut_short_in_its_tuning_carries_on(stopped, replayed):
+    prompt, jobs = evolve.ask(stopped), len(replayed.jobs)
+    with cut_short(replayed, lambda job: len(replayed.jobs) == jobs + 2):
+        evolve.tell(stopped, prompt.id, template(6, [4, 0, 8, 9]), quiet=True)
+    assert evolve.tell(stopped, prompt.id, template(6, [4, 0, 8, 9]), quiet=True).best["latency_ms"] == 6
+    assert (count(stopped, "attempts WHERE operator = 'tuning'"), evolve.status(stopped).unjudged) == (3, {})
+
+
+def test_if_only_the_tuned_form_falls_the_answer_itself_is_ranked(stopped, replayed):
+    working = replayed.evaluate
+    wrong = Measurement(Reason.WRONG_RESULT, "only at this point", Depth.CONFIRM)
+    replayed.evaluate = lambda job: (
+        wrong if job.depth == "confirm" and '"COST": 0}' in job.candidate.source else working(job)
+    )
+    verdict = tell(stopped, template(2, [4, 0]))
+    assert (verdict.accepted, verdict.tuned, verdict.new_best, verdict.best["latency_ms"]) == (True, None, True, 6)
+
+
+def test_a_template_that_is_being_tuned_when_time_is_up_is_still_ranked(task, stopped, replayed):
+    replayed.configure("llm: {concurrency: 1, forecast: false}\nsearch: {tuning: 50}")
+    replayed.delay_s = 0.3
+    with ScriptedLLM(lambda *_: fenced(template(2, list(range(60))))) as llm:
+        summary = evolve.run(task, stopped, time="6s", model="openai/m", api_base=llm.url, quiet=True)
+    assert (summary.best.latency_ms, summary.best.confirmed) == (2, True)
+
+
+def test_a_spent_run_keeps_the_baselines_times_and_seeded_asks_differ(task, stopped, replayed):
+    tell(stopped, kernel(2))
+    replayed.describe = lambda task: dataclasses.replace(ReplayedDevice.describe(replayed, task), baseline_ms={})
+    evolve.run(task, stopped, budget=2, seed=1, quiet=True)
+    prompts = [evolve.ask(stopped) for _ in range(8)]
+    assert "PyTorch compile takes 10 ms" in prompts[0].messages[0]["content"]
+    assert len({prompt.messages[-1]["content"] for prompt in prompts}) > 1
+
+
+def test_a_reply_may_come_through_a_socket_and_speak_of_an_encoding(stopped):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.sendall(f"## Positional encoding: fused\n{fenced(kernel(2))}".encode())
+        ours.shutdown(socket.SHUT_WR)
+        assert kernelfarm("tell", stopped, evolve.ask(stopped).id, "-", stdin=theirs).returncode == 0
 
 
 def test_answers_at_once_are_all_judged(stopped):

@@ -16,7 +16,7 @@ from mcp import Client, StdioServerParameters
 
 import evolve
 from device_agents.records import InputError
-from evolve import api, mcp_views
+from evolve import api, mcp_calls, mcp_views
 from evolve.config import Config, SearchConfig
 from tests.command import COMMAND, count, fenced, query, start, wait_until
 from tests.replayed_device import kernel
@@ -262,6 +262,15 @@ def test_lessons_follow_the_configuration_or_else_the_campaign(task, out, replay
     evolve.run(task, out, budget=2, config=replayed.config, quiet=True)
     found = mcp_views.lessons(out, Config(), None, None, None, 4)
     assert (found["language"], found["lessons"]) == ("cpp", [])
+
+
+def test_start_on_an_existing_campaign_keeps_its_settings(task, out, replayed):
+    replayed.configure("judge: {timeout: 20m}\nsearch: {lessons: false}")
+    evolve.run(task, out, budget=1, config=replayed.config, quiet=True)
+    replayed.configure()
+    mcp_calls.start(str(out), str(replayed.config), str(task), None, None, None)
+    first, second = (json.loads(row[0]) for row in query(out, "SELECT settings FROM runs"))
+    assert (second["judge"], second["search"]["lessons"]) == (first["judge"], False)
 
 
 def test_other_commands_do_not_import_the_sdk():

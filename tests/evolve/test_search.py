@@ -185,7 +185,7 @@ def test_several_calls_are_in_flight(task, out, replayed):
 
 
 def test_the_most_promising_go_to_the_device_first(task, out, replayed):
-    replayed.seed, replayed.delay_s = None, 0.7
+    replayed.seed, replayed.delay_s = None, 1.2
     replayed.configure("llm: {concurrency: 8}")
     times = iter([20, 21, 27, 23, 28, 22, 26, 24])
 

@@ -2,8 +2,8 @@
 
 import collections
 import itertools
-import json
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +13,7 @@ import pytest
 import evolve
 from archive.records import Attempt
 from archive.selection import STRATEGIES, Selector
+from archive.yields import reward
 from device_agents.records import Measurement, Ratio, Reason
 from mutators.bandit import Bandit
 from mutators.keyless import Climber
@@ -54,12 +55,53 @@ def test_children_are_stored_with_their_islands_and_a_resumed_search_goes_on(tas
     assert {operator for operator, _, _ in found} >= {"step", "jump", "several", "random"}
 
 
-@pytest.mark.parametrize("strategy", ["fitness", "gradient"])
-def test_only_gradient_selection_puts_hints_in_a_prompt(task, out, replayed, strategy):
-    numbers, replayed.seed = itertools.count(), kernel(5)
-    with ScriptedLLM(lambda *_: fenced(kernel(20, extra=f"NUMBER = {next(numbers)}"))) as llm:
-        search(task, out, replayed, f"selection: {strategy}", 8, model="openai/scripted", api_base=llm.url)
-    assert ("move toward this" in json.dumps(llm.requests)) == (strategy == "gradient")
+def prompts_after(history, strategy, task, out, replayed):
+    """`history` gives each answer's time and its level on an axis. The seed takes 8 ms, at the middle level."""
+    answers = enumerate(itertools.chain(history, itertools.repeat((30, 1))))
+    axes = "axes: [{name: marks, of: params.MARKS, edges: [1, 2], labels: [no marks, one mark, many marks]}]"
+    replayed.seed = kernel(8, extra="PARAMS = {'MARKS': 1}")
+
+    def script(*_):
+        number, (ms, marks) = next(answers)
+        return fenced(kernel(ms, extra=f"NUMBER = {number}\nPARAMS = {{'MARKS': {marks}}}"))
+
+    with ScriptedLLM(script) as llm:
+        settings = f"selection: {strategy}, tuning: 0, plans: false, guidance: false, {axes}"
+        replayed.configure(f"search: {{{settings}}}\nllm: {{concurrency: 1}}\n")
+        model = {"model": "openai/scripted", "api_base": llm.url}
+        evolve.run(task, out, config=replayed.config, quiet=True, budget=30, seed=1, **model)
+    return [request["messages"][-1]["content"] for request in llm.requests]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "history", "hints"),
+    [
+        ("gradient", [(5, 2), (20, 0)], {"many marks"}),
+        ("gradient", [(5, 0), (20, 2)], {"no marks"}),
+        ("gradient", [], set()),
+        ("fitness", [(5, 2), (20, 0)], set()),
+    ],
+)
+def test_gradient_selection_hints_at_what_has_paid(task, out, replayed, strategy, history, hints):
+    text = "\n".join(prompts_after(history, strategy, task, out, replayed))
+    assert set(re.findall(r"move toward this: (\w+ marks)", text)) == hints
+
+
+def test_a_model_gets_slow_parents_under_uniform_selection_and_islands_under_islands(task, tmp_path, replayed):
+    def parents(strategy):
+        prompts_after([(2, 2), (20, 0)], strategy, task, tmp_path / strategy, replayed)
+        joined = "proposals c JOIN proposals p ON p.id = c.parents ->> 0 WHERE c.llm_call > 4"
+        return query(tmp_path / strategy, f"SELECT p.latency_ms, c.island FROM {joined}")
+
+    assert sum(ms > 5 for ms, _ in parents("uniform")) > 6 > 2 > sum(ms > 5 for ms, _ in parents("greedy"))
+    assert len({island for _, island in parents("islands")} - {None}) > 2
+
+
+def test_any_new_best_earns_more_than_any_cell():
+    def won(**gains):
+        return {title: Ratio(gain, gain, gain) for title, gain in gains.items()}
+
+    assert reward(won(best=1.03, cell=1.03), 2.06, 2) > reward(won(cell=5), 1.99, 2) > reward(won(cell=5), 1, 2) > 0
 
 
 def attempt(id, fitness, source="CHOICES", **more):

@@ -121,6 +121,17 @@ def test_a_new_variant_gets_its_turn_beside_a_proven_one(guide):
     assert guide.draws()[edited] > 100
 
 
+def test_the_first_variant_gets_no_lead_from_the_early_gains(guide):
+    for _ in range(10):
+        guide.credit(guide.first, GAIN)
+    evolved = guide.edit(f"Pitfalls: {ADVICE}").number
+    for turn in range(10):
+        guide.credit(guide.first, NOTHING)
+        guide.credit(evolved, NOTHING if turn % 5 else GAIN)
+    assert guide.draws()[evolved] > 240
+    assert guide.prompt(PROBLEM, [])[0] == evolved
+
+
 def test_the_weakest_retire_but_are_kept(guide):
     numbers = []
     for n in range(12):

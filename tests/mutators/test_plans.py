@@ -116,6 +116,7 @@ def test_a_full_backlog_keeps_the_best(planner):
         ("Plan 2 (2x): drop the temporary", [(FUSE, 2), (PACK, 1.5)]),
         ("Drop 1", [(FUSE, 1.2)]),
         ("Plan 1: drop, as it is cached already", [(FUSE, 1.2)]),
+        ("Plan 2: keep the 4x unroll", [(PACK, 1.5), (FUSE, 1.2)]),
         ("Plan 1 (0.9x)", [(FUSE, 1.2)]),
         ("Drop plans 1, 1 and 2", []),
         ("Drop 3\nDrop 99999999999999999999999\nPlan 1 is good", [(PACK, 1.5), (FUSE, 1.2)]),
