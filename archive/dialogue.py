@@ -33,6 +33,7 @@ class Answer:
     message: str | None
     speedup: float | None
     reward: float | None
+    tuned: str | None
 
 
 def _columns(question: Question) -> dict[str, Any]:
@@ -108,7 +109,7 @@ class Dialogue:
         """The latest, oldest first."""
         sql = """
             SELECT c.kind, c.model, c.question IS NOT NULL, c.tokens_in, c.tokens_out, c.cost_usd, p.id, p.state,
-                   p.note, p.reason, substr(p.message, 1, 400), coalesce(t.speedup, p.speedup), p.reward
+                   p.note, p.reason, substr(p.message, 1, 400), coalesce(t.speedup, p.speedup), p.reward, p.tuned
             FROM llm_calls c CROSS JOIN proposals p ON p.id = c.proposal AND p.llm_call = c.number
             LEFT JOIN proposals t ON t.id = p.tuned
             WHERE c.task = ? AND c.device = ? AND c.language = ? ORDER BY c.number DESC LIMIT ?

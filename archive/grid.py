@@ -58,9 +58,10 @@ class Grid:
             return None
         return tuple(axis.level(source, measurement, parsed) for axis in self.axes)
 
-    def describe(self, cell: Cell, language: str) -> str:
-        """For a prompt: what a kernel does to land in `cell`, in a line for each axis that can be aimed at."""
-        aims = ((axis, _aim(axis, level, language)) for axis, level in zip(self.axes, cell, strict=False))
+    def describe(self, cell: Cell, language: str, origin: Cell = ()) -> str:
+        """For a prompt: what a kernel does to land in `cell`, in a line for each aim that `origin` lacks."""
+        places = enumerate(zip(self.axes, cell, strict=False))
+        aims = ((axis, _aim(axis, level, language)) for at, (axis, level) in places if origin[at : at + 1] != (level,))
         return "\n".join(f"- {axis.name.capitalize()}: {aim}." for axis, aim in aims if aim)
 
     def hint(self, axis_index: int, direction: int, cell: Cell, language: str) -> str:

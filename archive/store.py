@@ -235,6 +235,12 @@ class Store:
         condition = f"{later} AND mutator = 'parameters' AND operator = 'tuning' AND parents = :parents"
         return self._proposals.select(condition, id=template, parents=as_json([template]))
 
+    def lead(self, id: str) -> Ratio | None:
+        """Its speed over that of the best of its time, if the two were timed side by side."""
+        won = self._promotions.select("title = :best AND attempt = :id", "gain", best=BEST, id=id)
+        gain = json.loads(won[-1]["gain"]) if won else None  # a confirmation races no rival
+        return Ratio(**gain) if gain else self.attempt(id).measurement.versus.get(BEST)
+
     def _author(self, row: dict[str, Any]) -> dict[str, Any]:
         return self.row(json.loads(row["parents"])[0]) if row["operator"] == "tuning" else row
 

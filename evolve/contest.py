@@ -142,14 +142,14 @@ class Contest:
     async def rank(
         self, screened: Screened, queueing: Queueing = contextlib.nullcontext, thorough: bool = False
     ) -> Attempt:
-        """Let it challenge for the titles that it might win. If `thorough`, it gets the full check in any case.
+        """Let it challenge for the titles that it might win. If `thorough`, it challenges in any case.
 
         `queueing` encloses each wait for a title, during which the candidate needs no device.
         """
         id, candidate, m = screened.id, screened.candidate, screened.measurement
-        while titles := self._worth_a_fight(candidate.source, m, screened.rivals):
+        while titles := self._worth_a_fight(candidate.source, m, screened.rivals, thorough):
             async with self._fighting(titles, queueing):
-                if titles != self._worth_a_fight(candidate.source, m, screened.rivals):
+                if titles != self._worth_a_fight(candidate.source, m, screened.rivals, thorough):
                     continue  # holders changed meanwhile
                 attempt = await self._challenge(id, candidate, m, titles)
             moved = set(self._titles(candidate.source, attempt.measurement)) - {
@@ -159,10 +159,6 @@ class Contest:
             if not moved or m.depth is not Depth.SCREEN or attempt.id in {h.id for h in self._store.holders.values()}:
                 return attempt
             m = attempt.measurement  # the closer look put it in another cell
-        if thorough and m.depth is Depth.SCREEN:
-            m = _with_resource_use(await self._evaluate(id, candidate, Depth.FULL, {}), m)
-            if self._worth_a_fight(candidate.source, m, {}):
-                return await self.rank(Screened(id, candidate, m, {}), queueing)
         return self._store.record_verdict(id, candidate.source, m, {})
 
     def again(self, attempt: Attempt) -> Screened:
@@ -191,6 +187,8 @@ class Contest:
             measurement = await self._in_their_absence(measurement, absent)
         won = self._titles_won(candidate.source, measurement)
         won = {t: gain for t, gain in won.items() if t in rivals or (t in titles and t not in holders)}
+        if measurement.accepted and BEST in earlier.versus and BEST not in titles:
+            measurement = dataclasses.replace(measurement, versus=measurement.versus | {BEST: earlier.versus[BEST]})
         attempt = self._store.record_verdict(id, candidate.source, measurement, won)
         if BEST in won:
             ratios = speedups({name: ratio.value for name, ratio in measurement.speedup.items()})
@@ -237,9 +235,13 @@ class Contest:
     def _may_lack_a_kernel(self, attempt: Attempt) -> bool:
         return self._config.allow_library_only or attempt.mutator in OUR_OWN
 
-    def _worth_a_fight(self, source: str, screen: Measurement, screened_against: dict[str, Attempt]) -> list[str]:
+    def _worth_a_fight(
+        self, source: str, screen: Measurement, screened_against: dict[str, Attempt], thorough: bool
+    ) -> list[str]:
         """The best comes first, which is the order in which they are locked."""
         leads = {title: self._lead(title, screen, screened_against) for title in self._titles(source, screen)}
+        if thorough and screen.depth is Depth.SCREEN:
+            return [*leads]
         if max(leads.values()) <= _WORTH_A_CHALLENGE:
             return []
         return [title for title, lead in leads.items() if title != BEST or lead > _WORTH_A_TRY]

@@ -91,7 +91,7 @@ class Desk:
         await search.judge_now(id)
         if (row := store.row(id))["state"] != "judged":
             raise InfrastructureError(f"it was stored as {id}, but could not be judged: {row['message']}")
-        if self._confirms:
+        if self._confirms and _unconfirmed(store.holders[BEST]):
             await front.contest.settle()
             if store.was_cut_short(id):  # its tuned form fell, so it is owed a check of its own
                 await front.contest.rank(front.contest.again(store.attempt(id)), thorough=True)
@@ -100,7 +100,7 @@ class Desk:
 
     def _is_over(self, store: Store, id: str) -> bool:
         row, best = store.row(id), store.holders[BEST]
-        unconfirmed = self._confirms and best.id in (id, row["tuned"]) and best.measurement.depth is not Depth.CONFIRM
+        unconfirmed = self._confirms and best.id in (id, row["tuned"]) and _unconfirmed(best)
         return row["state"] != "pending" and not store.was_cut_short(id) and not unconfirmed
 
     async def try_out(self, source: str, profile: bool, task: str | None, device: str | None) -> dict[str, Any]:
@@ -111,6 +111,10 @@ class Desk:
         over = m.versus.get(BEST)
         more = {"bottleneck": _bottleneck(front.search_in(language).director, attempt), "best": _best(front.store)}
         return figures(m) | more | {"over_the_best": over and dataclasses.asdict(over)}
+
+
+def _unconfirmed(best: Attempt) -> bool:
+    return best.mutator != "baseline" and best.measurement.depth is not Depth.CONFIRM
 
 
 def _not_judged(store: Store, row: dict[str, Any]) -> str:
@@ -140,6 +144,8 @@ def _verdict(store: Store, director: Director, told: Attempt, ranked: Attempt) -
         elite=any(title != BEST for title in titles),
         new_best=BEST in titles,
         tuned=tuned,
+        points=director.experience.points(told.id),
+        over_the_best=dataclasses.asdict(over) if (over := store.lead(ranked.id)) else None,
         bottleneck=_bottleneck(director, ranked),
         best=_best(store),
     )

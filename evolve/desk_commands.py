@@ -6,11 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
+from device_agents.records import Ratio
 from evolve import api
 from evolve.director import KINDS
 from evolve.progress import printable, speedups
 from evolve.sources import read_reply
 from evolve.verdicts import Verdict
+from mutators.prompts import beside_the_best
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A campaign's folder, live or stopped.")]
 ConfigFile = Annotated[Path | None, typer.Option("--config", help="By default, ./farm.yaml if there is one.")]
@@ -67,6 +69,10 @@ def _lines(file: str, verdict: Verdict) -> list[str]:
     lines = [f"{file}: accepted{f' as {verdict.id}' if verdict.id else ''}{timed}", verdict.message]
     if verdict.tuned:
         lines.append(f"tuned, as {verdict.tuned['id']}: {_timed(verdict.tuned)}; {verdict.tuned['note']}")
+    if verdict.points:
+        lines.append(f"Its points, timed roughly beside the best: {'; '.join(verdict.points)}.")
+    if verdict.over_the_best:
+        lines.append(f"Side by side, it has {beside_the_best(Ratio(**verdict.over_the_best))}.")
     if verdict.new_best:
         lines.append("It is the new best.")
     elif verdict.best:

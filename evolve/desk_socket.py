@@ -41,8 +41,7 @@ class Listener:
     ) -> None:
         self._folder, self._answer, self._say = folder, answer, say
         self._server: asyncio.Server | None = None
-        self.in_hand: set[asyncio.Task[Any]] = set()
-        self.answered = 0
+        self._in_hand: set[asyncio.Task[Any]] = set()
 
     async def __aenter__(self) -> Self:
         listening = socket.socket(socket.AF_UNIX)
@@ -63,17 +62,17 @@ class Listener:
             with contextlib.suppress(OSError):
                 (self._folder / _NAME).unlink()
         try:
-            if self.in_hand and kind is not asyncio.CancelledError:
-                await asyncio.wait(self.in_hand)
+            if self._in_hand and kind is not asyncio.CancelledError:
+                await asyncio.wait(self._in_hand)
         finally:
-            for task in self.in_hand:
+            for task in self._in_hand:
                 task.cancel()
-            await asyncio.gather(*self.in_hand, return_exceptions=True)
+            await asyncio.gather(*self._in_hand, return_exceptions=True)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         task = asyncio.current_task()
         assert task is not None and self._server is not None
-        self.in_hand.add(task)
+        self._in_hand.add(task)
         try:
             with contextlib.suppress(Closing, OSError, ValueError, asyncio.CancelledError):
                 request = json.loads(await asyncio.wait_for(reader.readline(), _REQUEST_S))
@@ -81,8 +80,7 @@ class Listener:
                     writer.write(json.dumps(await self._reply_to(request)).encode() + b"\n")
                     await asyncio.wait_for(writer.drain(), _REQUEST_S)
         finally:
-            self.in_hand.discard(task)
-            self.answered += 1
+            self._in_hand.discard(task)
             writer.close()
 
     async def _reply_to(self, request: Message) -> Message:

@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from archive.lessons import LessonBook
 from archive.records import BEST, Attempt, Call, Proposal, Question
 from archive.selection import Choice, Selector, choose_parent
+from archive.selection.weights import speed
 from archive.store import Store
 from device_agents.languages import LANGUAGES, languages_in
 from device_agents.records import InputError, Problem
 from evolve.config import SearchConfig
+from evolve.contest import OUR_OWN
 from evolve.engine import Engine
 from evolve.experience import Experience
 from mutators import prompts
@@ -27,6 +29,8 @@ _PORT_SHARE = 0.3  # while another language has a winner that has not been carri
 _REPAIRS_IN_A_ROW = 2
 _PLATEAU = 12  # answers in a row that won nothing, after which an empty backlog is worth a call of its own
 _WORTHY_MATE = 0.6  # of the first parent's speed
+_WORTHY_SEED = 0.85  # of the fastest parent's speed
+_FRESH = 3  # answers
 _REMEMBERED = 200  # attempts and replies that a new process learns from again
 _LACKING = {
     "crossover": "a crossover needs two elites that differ, and there are not two yet",
@@ -35,6 +39,10 @@ _LACKING = {
 }
 
 CostOf = Callable[[str, int, int, float | None], float]
+
+
+def _is_written(attempt: Attempt) -> bool:
+    return attempt.mutator not in OUR_OWN or attempt.operator == "tuning"
 
 
 class Director:
@@ -90,13 +98,15 @@ class Director:
     def _new(self, who: str, models: Sequence[str], kind: str | None, brief: bool) -> tuple[Question, str]:
         store, rng, language = self._store, self._rng, self._language
         best, elites = store.holders[BEST], store.elites(language)
-        pool = list({each.id: each for each in (best, *elites) if each.language == language}.values())
+        pool = list(
+            {each.id: each for each in (best, *elites, *self._unproven()) if each.language == language}.values()
+        )
         if kind in (None, "port") and (donor := self._donor(has_parents=bool(pool) and not kind)):
             self._ported.add(donor.id)
             question = Question("port", "port", (donor.id,), prompts.port_prompt(self.problem, donor), language)
             return question, rng.choice(models)
-        choice = self._selector.choose(pool or [best])
-        mate = self._selector.mate(choice.parent, elites)
+        choice = self._selector.choose(self._worth_a_call(pool) or [best])
+        mate = self._selector.mate(choice.parent, elites if kind else self._worth_a_call(elites))
         kinds = self._kinds(choice.parent, mate, insists=kind is not None)
         if kind and kind not in kinds:
             raise InputError(_LACKING[kind])
@@ -106,6 +116,17 @@ class Director:
         else:
             kind, model = rng.choices(arms, [_SHARES[each] for each, _ in arms])[0]
         return self._about(kind, choice, mate, brief), model
+
+    def _unproven(self) -> list[Attempt]:
+        """Recent answers that seemed ahead of the best, by too little to prove. Small gains add up through them."""
+        store, answers = self._store, self._store.dialogue.answers(_FRESH, self._language)
+        ids = (each.tuned or each.id for each in answers if each.reason == "ok")
+        return [store.attempt(id) for id in ids if (lead := store.lead(id)) and lead.value >= 1]
+
+    def _worth_a_call(self, pool: list[Attempt]) -> list[Attempt]:
+        """A seed that a model has left far behind holds its cell only because nothing else has been there."""
+        top = max(map(speed, pool), default=0.0)
+        return [each for each in pool if _is_written(each) or speed(each) >= _WORTHY_SEED * top]
 
     def _kinds(self, parent: Attempt, mate: Attempt | None, insists: bool) -> list[str]:
         """A compiler's output is a poor thing to edit, so the first kernel is written afresh."""
@@ -121,15 +142,18 @@ class Director:
         problem, grid, experience = self.problem, self._store.grid, self.experience
         plan = experience.planner.choose(self._rng) if kind == "plan" and experience.planner else None
         parent = experience.best_here() if plan else choice.parent
+        if kind == "crossover" and mate and speed(mate) > speed(parent):  # edits apply to the first
+            parent, mate, choice = mate, parent, choice._replace(target=mate.cell or (), hints=[])
         news, guidance = experience.brief(problem, parent, self._rng)
         if plan:
             news = dataclasses.replace(news, plan=plan.text, buggy_tries=plan.failures)
         elif parent.cell is not None and self._has_written:
             hints = [grid.hint(axis, direction, parent.cell, self._language) for axis, direction in choice.hints]
-            target = grid.describe(choice.target, self._language) if choice.target != parent.cell else ""
+            upward = choice.target > parent.cell and not hints
+            target = grid.describe(choice.target, self._language, parent.cell) if upward else ""
             news = dataclasses.replace(news, target=target, hints=list(filter(None, hints)))
         if brief:
-            news, guidance = dataclasses.replace(news, lessons=(), guidance="", tries=news.tries[-3:]), None
+            news, guidance = dataclasses.replace(news, lessons=(), points=(), guidance="", tries=news.tries[-3:]), None
         if kind == "crossover" and mate:
             parents: tuple[str, ...] = (parent.id, mate.id)
             messages = prompts.crossover_prompt(problem, parent, mate, news)

@@ -1,6 +1,7 @@
 """What a search has learnt that a prompt can use: bottlenecks, past tries, lessons, plans and guidance."""
 
 import random
+from typing import Any
 
 from archive.dialogue import Answer
 from archive.lessons import LessonBook
@@ -12,20 +13,14 @@ from evolve.config import SearchConfig
 from mutators.bottleneck import Bottleneck, diagnose
 from mutators.guidance import Guide
 from mutators.plans import Planner
-from mutators.prompts import Brief
+from mutators.prompts import Brief, beside_the_best
 from mutators.reply_asides import plain
 
-_TRIES_SHOWN = _LESSONS = 10
+_TRIES_SHOWN, _LESSONS = 10, 8
 
 
-def _outcome(answer: Answer) -> str:
-    if answer.state == "duplicate":
-        return "the same code as an earlier attempt"
-    if answer.reason != "ok":
-        return f"rejected ({answer.reason}): {one_line(answer.message or '', 160)}"
-    if answer.speedup is None:
-        return "right, but not timed"
-    return f"{answer.speedup:.2f}x the baseline"
+def _change(template: Attempt, point: dict[str, Any]) -> str:
+    return one_line(point["note"].removeprefix(template.note).strip(" ()"), 100)
 
 
 class Experience:
@@ -44,7 +39,31 @@ class Experience:
         """A line for each of the latest replies that has had its verdict."""
         answers = self._store.dialogue.answers(2 * _TRIES_SHOWN, self._language)
         settled = [each for each in answers if each.state in ("judged", "duplicate")][-_TRIES_SHOWN:]
-        return [f"{plain(each.note or 'An attempt', 200)} => {_outcome(each)}" for each in settled]
+        return [f"{plain(each.note or 'An attempt', 200)} => {self._outcome(each)}" for each in settled]
+
+    def _outcome(self, answer: Answer) -> str:
+        if answer.state == "duplicate":
+            return "the same code as an earlier attempt"
+        if answer.reason != "ok":
+            return f"rejected ({answer.reason}): {one_line(answer.message or '', 160)}"
+        if answer.speedup is None:
+            return "right, but not timed"
+        store, id = self._store, answer.tuned or answer.id
+        tuned = f", once tuned ({_change(store.attempt(answer.id), store.row(id))})" if answer.tuned else ""
+        now = "; it is the best now" if store.holders[BEST].id == id else ""
+        if lead := store.lead(id):
+            return f"{beside_the_best(lead)}{tuned}{now}"
+        return f"{answer.speedup:.2f}x the baseline{tuned}{now}"
+
+    def points(self, id: str) -> list[str]:
+        """A line for each point at which this kernel's template was tuned."""
+        store, attempt = self._store, self._store.attempt(id)
+        template = store.attempt(attempt.parents[0]) if attempt.operator == "tuning" else attempt
+        lines = []
+        for row in (row for row in store.points_of(template.id) if row["state"] == "judged"):
+            lead = store.lead(row["id"]) if row["accepted"] else None
+            lines.append(f"{_change(template, row)}: {f'{lead.value:.2f}x' if lead else row['reason']}")
+        return lines
 
     def brief(self, problem: Problem, parent: Attempt, rng: random.Random) -> tuple[Brief, int | None]:
         """And the number of the guidance in it."""
@@ -54,6 +73,7 @@ class Experience:
         brief = Brief(
             bottleneck=bottleneck,
             tries=self.tries(),
+            points=self.points(parent.id),
             lessons=[lesson.line() for lesson in lessons],
             guidance=variant.text() if variant else "",
             wants_ideas=self.planner is not None,

@@ -56,7 +56,9 @@ class Judging:
         best, points = await self._tune(proposal, first, tune_while) if tune_while else (first, 0)
         if best is not first:
             ranked = await self.contest.rank(best, self.queueing, thorough)
-            if ranked.measurement.accepted:
+            # The fastest of several screens was in part lucky. If it fell short, the declared point has its chance.
+            fell_short = self.store.holders[BEST].id != best.id and _seems_ahead(first)
+            if ranked.measurement.accepted and not fell_short:
                 self.store.record_tuning(first.id, best.id)
                 return Judged(self.store.attempt(first.id), ranked, points)
         attempt = await self.contest.rank(first, self.queueing, thorough)
@@ -88,7 +90,7 @@ class Judging:
                     self.put_back(point)
                 break
             points += 1
-            tuner.observe(source, result.measurement.fitness)
+            tuner.observe(source, _fitness(result) if isinstance(result, Screened) else None)
             if isinstance(result, Screened):
                 self.on_point(store.record_verdict(point.id, source, result.measurement, {}))
                 passed.append(result)
@@ -109,4 +111,10 @@ class Judging:
 
 
 def _fitness(screened: Screened) -> float:
-    return screened.measurement.fitness or 0.0
+    """Through the best where it can be, as two like kernels drift alike with the machine's pace."""
+    m, best = screened.measurement, screened.rivals.get(BEST)
+    return m.versus[BEST].value * (best.measurement.fitness or 1.0) if best and BEST in m.versus else m.fitness or 0.0
+
+
+def _seems_ahead(screened: Screened) -> bool:
+    return BEST in screened.measurement.versus and screened.measurement.versus[BEST].value > _CLEAR_GAIN

@@ -38,8 +38,8 @@ class Prompt:
 class Verdict:
     """What came of an answer. `reason` is the judge's, or "unparsable" or "duplicate" for one that was not judged.
 
-    `tuned` has the id, note and figures of a faster point of its template. `elite`, `new_best` and `bottleneck` are
-    then that point's. `best` is the search's best afterwards.
+    `tuned` has the id, note and figures of a faster point of its template. `over_the_best`, `elite`, `new_best` and
+    `bottleneck` are then that point's. `best` is the search's best afterwards.
     """
 
     accepted: bool
@@ -54,6 +54,8 @@ class Verdict:
     elite: bool = False
     new_best: bool = False
     tuned: dict[str, Any] | None = None
+    points: list[str] = field(default_factory=list)
+    over_the_best: dict[str, float] | None = None
     bottleneck: dict[str, str] | None = None
     best: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -28,7 +29,6 @@ from evolve.pool import Pool
 
 _LONGEST_WAIT_S = 600.0  # for a run that is starting or ending
 _AGENT_WAIT_S = 60.0
-_IDLE_S = 20.0  # after which `serve` confirms what is new
 
 Say = Callable[[str], None]
 
@@ -125,22 +125,6 @@ async def serve(out: Path, config: Config, time_s: float | None, say: Say) -> No
         await folder.take(stack, out := _campaign_folder(out), say, folder.SERVE)
         visit = await stack.enter_async_context(Visit(out, config, say))
         await visit.pool()
-        ends_at, seen, idle_since = time.monotonic() + (time_s or float("inf")), 0, None
-        async with Listener(out, Desk(visit.writer, visit.config, visit).answer, say) as listener:
+        async with Listener(out, Desk(visit.writer, visit.config, visit, confirms=True).answer, say):
             say(f"ready for ask and tell on {out}")
-            while time.monotonic() < ends_at:
-                await asyncio.sleep(0.2)
-                if listener.in_hand or listener.answered != seen:
-                    seen, idle_since = listener.answered, time.monotonic()
-                elif idle_since and time.monotonic() > idle_since + _IDLE_S:
-                    idle_since = None
-                    await _confirm(visit, say)
-        await _confirm(visit, say)
-
-
-async def _confirm(visit: Visit, say: Say) -> None:
-    for front in list(visit.fronts.values()):
-        try:
-            await front.contest.settle()
-        except InfrastructureError as error:
-            say(f"warning: the best for {front.task.name} is not confirmed: {error}")
+            await asyncio.sleep(time_s or math.inf)

@@ -4,6 +4,7 @@ Each rule states what was measured and how much of the time it may cost. The cos
 roofline decides. A finding holds only measured figures; what might help is kept apart, in the advice.
 """
 
+import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -192,8 +193,11 @@ def _from_the_roofline(seen: Evidence) -> _Suspect | None:
         name, finding = "arithmetic", f"{finding}."
     else:
         dense = sum(spot.share for spot in spots if spot.arithmetic + spot.shuffles >= max(10, 3 * spot.accesses))
-        name = "arithmetic" if dense >= 0.3 else "memory-traffic"
+        uncached = seen.device.bandwidth_gb_s or math.inf
+        streaming = 0.8 <= info.bytes_moved / seen.latency_ms / 1e6 / uncached <= 1.3
+        name = "arithmetic" if dense >= 0.3 and not streaming else "memory-traffic"
         finding += ", a bound that counts no element-wise arithmetic."
+        finding += f" That is about all that main memory gives ({uncached:.0f} GB/s)." if streaming else ""
     cycles, instructions, misses = (seen.count(event) for event in ("cycles", "instructions", "cache-misses"))
     if cycles and instructions:
         missed = f", and misses the cache {1000 * misses / instructions:.2g} times in 1,000" if misses else ""

@@ -13,7 +13,7 @@ import jinja2
 
 from archive.records import Attempt
 from device_agents.languages import LANGUAGES, clip, fence, one_line
-from device_agents.records import Problem
+from device_agents.records import Problem, Ratio
 from mutators.bottleneck import Bottleneck
 
 Messages = list[dict[str, str]]
@@ -30,6 +30,7 @@ class Brief:
 
     bottleneck: Bottleneck | None = None  # the parent's
     tries: Sequence[str] = ()
+    points: Sequence[str] = ()  # at which the parent was tuned
     lessons: Sequence[str] = ()
     guidance: str = ""
     target: str = ""
@@ -37,6 +38,14 @@ class Brief:
     plan: str = ""
     buggy_tries: int = 0  # at the plan
     wants_ideas: bool = False
+
+
+def beside_the_best(lead: Ratio) -> str:
+    """A comparison with the best of its time, in words."""
+    if lead.high > 2 * lead.low and lead.low < 1 < lead.high:
+        return f"roughly {lead.value:.2f}x the speed of the best before it, in a noisy timing"
+    verdict = "faster" if lead.is_gain else "slower" if lead.high < 1 else "no proven difference"
+    return f"{lead.value:.2f}x the speed of the best before it ({lead.low:.2f} to {lead.high:.2f}: {verdict})"
 
 
 def mutation_prompt(

@@ -131,6 +131,7 @@ def bearing_on(
         values,
     ).fetchall()
     fits: dict[int, float] = {}
+    related: set[int] = set()
     for subject, in_common, fit in subjects:
         # Nearly every task has some elementwise step, so that alone makes no two alike.
         alike = in_common > WEIGHTS["elementwise"] or 0 < in_common == values["weight"]
@@ -138,6 +139,7 @@ def bearing_on(
             strongest = f"""SELECT change FROM findings WHERE subject = :subject {condition}
                 AND score {">" if gains else "<"} 0 ORDER BY score {order}, change {order} LIMIT :limit"""
             for (change,) in db.execute(strongest, values | {"subject": subject, "limit": limit + 1}):
+                related |= {change} if alike else set()
                 fits[change] = max(fits.get(change, 0), fit * (2 if condition else 1))
     rows = db.execute(
         f"""SELECT c.number, {_COLUMNS}, c.traits, c.tried - coalesce(f.tried, 0), c.rejected - coalesce(f.rejected, 0),
@@ -154,9 +156,12 @@ def bearing_on(
             # The root keeps a huge gain on an unlike task from outranking all else. Repeats add trust.
             ranked.append((fits[change] * math.sqrt(min(score, 1)) * tried / (tried + 1), change, tuple(row)))
     lessons: dict[str, Lesson] = {}
-    for _, _, best in sorted(ranked, reverse=True):
+    strangers = [change for _, change, _ in sorted(ranked, reverse=True) if change not in related]
+    for _, change, best in sorted(ranked, reverse=True):
         if len(lessons) == limit:
             break
+        if change in strangers[gains:]:  # of unlike tasks, only the one greatest gain is worth the space
+            continue
         lesson = _lesson(best, here)
         lessons.setdefault(lesson.text.casefold().rstrip(". "), lesson)
     return list(lessons.values())

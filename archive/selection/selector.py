@@ -59,7 +59,7 @@ class Selector:
         """`pool` holds accepted attempts, the fastest among them. An island may give a parent that is not in it."""
         top = max(map(speed, pool))
         strengths = {each.cell: speed(each) / top for each in sorted(pool, key=speed) if each.cell is not None}
-        island, hints = None, []
+        island, hints = None, list[tuple[int, int]]()
         if self._gradient:
             parent, hints = self._by_gradient(self._gradient, pool, strengths)
         elif self._islands:

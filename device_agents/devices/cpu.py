@@ -38,10 +38,13 @@ def tenants(identity: str) -> list[Tenant]:
 def discover() -> tuple[Device, str]:
     import torch
 
-    found = re.search(r"^model name\s*:\s*(.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    described = Path("/proc/cpuinfo").read_text()
+    found = re.search(r"^model name\s*:\s*(.+)$", described, re.MULTILINE)
     name = " ".join(found[1].split()) if found else platform.machine()
     threads, isa = torch.get_num_threads(), cpp.instruction_set()
     details = {"torch": str(torch.__version__)}
+    if numbers := re.search(r"^cpu family\s*: (\d+)\nmodel\s*: (\d+)", described, re.MULTILINE):
+        details["generation"] = f"family {numbers[1]}, model {numbers[2]}"  # a virtual machine's name may omit it
     for cache in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
         try:
             level, kind, size = ((cache / part).read_text().strip() for part in ("level", "type", "size"))

@@ -3,11 +3,14 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+
+import numpy
 
 from device_agents.baselines import baseline_named
 from device_agents.judge import checking, presence, timing
@@ -102,7 +105,8 @@ class Judge:
         self.device()
         assert self._rates is not None
         info, ladder = bench.info, self._rates["bandwidth"]
-        bandwidth = max(rate for size, rate in ladder if size >= min(info.bytes_moved / 2, ladder[-1][0]))
+        rates = [max(rate for _, rate in ladder[at:]) for at in range(len(ladder))]
+        bandwidth = numpy.interp(math.log(info.bytes_moved or 1), [math.log(size) for size, _ in ladder], rates)
         narrow = bench.settings["allow_tf32"] or any(x.dtype in ("float16", "bfloat16") for x in info.inputs)
         peak = self._rates["peak"].get("float16" if narrow else "float32")
         if info.flops and peak is None:

@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from device_agents.devices import BACKENDS
 from device_agents.judge import canary, compare, taskfile, tensors, variants
@@ -25,6 +25,9 @@ _SAMPLED_POSITIONS = 256
 _MAX_BATCH = 32
 # For data about the size of a core's cache, the physical pages that a process happens to get move its times by a
 # tenth. New ones in each round turn that bias into noise, which the interval covers.
+_UNCOUNTED = {  # by PyTorch's own table
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: lambda q, k, v, *_, **__: sdpa_flop_count(q, k, v)
+}
 _SHUFFLED_BYTES = 8 << 20
 
 Ruling = dict[str, str] | None  # a reason and a message, or None when all is well
@@ -84,7 +87,7 @@ class Referee:
             "shuffles": self._backend.HOST_MEMORY and moved * self._batch <= _SHUFFLED_BYTES,
             "drifts": bool(self._amplitudes) and not self._changes_inputs,
         }
-        with FlopCounterMode(display=False) as counter:
+        with FlopCounterMode(display=False, custom_mapping=_UNCOUNTED) as counter:
             reference.run(inputs, TIMED_WEIGHTS)
         info = TaskInfo(
             *(

@@ -70,7 +70,7 @@ class Scout:
             return min(times)
 
         bandwidth = []
-        for mebibytes in (1, 4, 16, 48, 192) if device.HOST_MEMORY else (1024,):
+        for mebibytes in (1, 4, 16, 32, 64, 192) if device.HOST_MEMORY else (1024,):
             whole = torch.ones(2, mebibytes << 17, device=device.TORCH_DEVICE)
             seconds = min(quickest(torch.neg, whole[0], out=whole[1]), quickest(torch.sum, whole))
             bandwidth.append((mebibytes << 20, (mebibytes << 20) / seconds))

@@ -10,10 +10,11 @@ _GUIDANCE = """\
 Write the kernel in C++20, in a raw string named SOURCE. Import `from device_agents.native import load_cpp`, exactly \
 so and nothing else from that package, and call `lib = load_cpp(SOURCE, defines=PARAMS)` at module level. Each entry \
 of PARAMS becomes a macro.
-- It is built with `-O3 -march=native -fopenmp -fno-math-errno` and without fast-math, so a float reduction needs \
-vector code or `#pragma omp simd reduction`, and `std::exp` stays scalar. <algorithm>, <cmath>, <cstdint>, <cstdlib>, \
-<cstring>, <limits>, <vector>, <omp.h> and (on x86) <immintrin.h> are already included. Torch's headers are not: \
-`torch_headers=True` adds `at::vec` and builds slowly, so keep it only for code that already needs it.
+- It is built by the system's compiler, usually GCC, with `-O3 -march=native -fopenmp -fno-math-errno` and without \
+fast-math, so a float reduction needs vector code or `#pragma omp simd reduction`, and `std::exp` stays scalar. \
+<algorithm>, <cmath>, <cstdint>, <cstdlib>, <cstring>, <limits>, <vector>, <omp.h> and (on x86) <immintrin.h> are \
+already included. Torch's headers are not: `torch_headers=True` adds `at::vec` and builds slowly, so keep it only for \
+code that already needs it.
 - Define each entry point as `extern "C" void name(...) {`, spelt out and not through a macro, and call it as \
 `lib.name(...)` with positional arguments. Pass a tensor (or None) for a pointer, and a Python number for a `float`, \
 `double`, `int`, `int64_t` or `bool`. `float*`, `double*` and `int64_t*` demand a tensor of that dtype.

@@ -98,7 +98,10 @@ def test_a_failure_is_asked_about_again_unless_it_was_answered_again(stopped):
 
 def test_later_prompts_say_how_earlier_answers_did(stopped):
     tell(stopped, f"Summary: unrolled by four\n```python\n{kernel(20)}```")
-    assert "unrolled by four => 0.50x the baseline" in evolve.ask(stopped).messages[-1]["content"]
+    assert (
+        "unrolled by four => 0.45x the speed of the best before it (0.45 to 0.45: slower)"
+        in (evolve.ask(stopped).messages[-1]["content"])
+    )
 
 
 def test_an_unusable_answer_is_stored_outside_the_budget(stopped, replayed):
@@ -139,6 +142,35 @@ def test_a_template_that_would_lose_untuned_wins_once_tuned(stopped, replayed, t
     assert (verdict.tuned or {}).get("latency_ms") == (best_ms if tuning else None)
     bests = {each.operator: each.bests for each in evolve.status(stopped).yields if each.bests}
     assert bests == {"inductor": 1} | ({"rewrite": 1} if tuning else {})
+
+
+def test_the_verdict_and_the_next_prompt_say_how_each_point_did(stopped):
+    verdict = tell(stopped, template(6, [4, 0, 12]))
+    assert (sorted(verdict.points), verdict.over_the_best["value"]) == (
+        ["COST 4 -> 0: 1.50x", "COST 4 -> 12: 0.50x"],
+        1.5,
+    )
+    text = evolve.ask(stopped, kind="mutate").messages[-1]["content"]
+    assert "- COST 4 -> 12: 0.50x" in text and "faster), once tuned (COST 4 -> 0); it is the best now" in text
+
+
+def test_a_point_that_was_lucky_in_its_screen_does_not_cost_the_answer_its_title(stopped, replayed):
+    honest = replayed._ms
+    replayed._ms = lambda task, code, depth: 1 if depth == "screen" and ": 8}" in code else honest(task, code, depth)
+    verdict = tell(stopped, template(5, [0, 8]))
+    assert (verdict.tuned, verdict.new_best, verdict.best["latency_ms"]) == (None, True, 5)
+
+
+def test_a_seed_that_was_left_behind_is_no_parent(stopped):
+    tell(stopped, kernel(2, pragma="#pragma omp parallel for simd"))
+    assert evolve.status(stopped).cells == 2
+    assert not any("MS = 9" in evolve.ask(stopped).messages[-1]["content"] for _ in range(25))
+
+
+def test_an_answer_that_gains_too_little_to_prove_is_still_a_parent(stopped):
+    assert not tell(stopped, kernel(8.9)).elite
+    prompts = [evolve.ask(stopped, kind="mutate").messages[-1]["content"] for _ in range(12)]
+    assert any("MS = 8.9" in each for each in prompts)
 
 
 def test_a_hopeless_template_is_not_tuned(stopped):
@@ -270,7 +302,8 @@ def test_serve_judges_answers_proposes_nothing_and_keeps_a_run_out(task, stopped
     try:
         wait_until((stopped / ".desk").exists)
         (tmp_path / "farm.yaml").unlink()
-        assert tell(stopped, kernel(2)).new_best
+        verdict = tell(stopped, kernel(2))
+        assert (verdict.new_best, verdict.depth) == (True, "confirm")
         with pytest.raises(InputError, match="`kernelfarm serve` is already running"):
             evolve.run(task, stopped, quiet=True)
     finally:

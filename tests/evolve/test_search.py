@@ -185,7 +185,7 @@ def test_several_calls_are_in_flight(task, out, replayed):
 
 
 def test_the_most_promising_go_to_the_device_first(task, out, replayed):
-    replayed.seed, replayed.delay_s = None, 1.2
+    replayed.seed, replayed.delay_s, working = None, 0.3, replayed.evaluate
     replayed.configure("llm: {concurrency: 8}")
     times = iter([20, 21, 27, 23, 28, 22, 26, 24])
 
@@ -199,12 +199,18 @@ def test_the_most_promising_go_to_the_device_first(task, out, replayed):
             else json.dumps({"probabilities": [int(b == 27 - ms) for b in range(8)], "failure": 0})
         )
 
+    def once_all_are_forecast(job):
+        if job.depth == "screen":
+            wait_until(lambda: count(out, "proposals WHERE priority IS NOT NULL") >= 6)
+        return working(job)
+
+    replayed.evaluate = once_all_are_forecast
     with ScriptedLLM(script) as llm:
         run(task, out, replayed, llm, budget=9)
     screened = [int(stated(job.candidate.source, "MS")) for job in replayed.jobs if job.depth == "screen"]
     waited = screened[2:]  # the device was idle for the first two
     promise = sorted(waited, key=lambda ms: (ms != 28, ms))
-    assert [set(waited[at : at + 2]) for at in (0, 2, 4)] == [set(promise[at : at + 2]) for at in (0, 2, 4)]
+    assert all(abs(promise.index(ms) - at) <= 1 for at, ms in enumerate(waited))  # two jobs are in flight at once
 
 
 def test_a_forecast_that_fails_means_measure(task, out, replayed):

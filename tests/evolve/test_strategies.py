@@ -76,10 +76,10 @@ def prompts_after(history, strategy, task, out, replayed):
 @pytest.mark.parametrize(
     ("strategy", "history", "hints"),
     [
-        ("gradient", [(5, 2), (20, 0)], {"many marks"}),
-        ("gradient", [(5, 0), (20, 2)], {"no marks"}),
+        ("gradient", [(4, 1), (3.8, 2), (20, 0)], {"many marks"}),
+        ("gradient", [(4, 1), (3.8, 0), (20, 2)], {"no marks"}),
         ("gradient", [], set()),
-        ("fitness", [(5, 2), (20, 0)], set()),
+        ("fitness", [(4, 1), (3.8, 2), (20, 0)], set()),
     ],
 )
 def test_gradient_selection_hints_at_what_has_paid(task, out, replayed, strategy, history, hints):

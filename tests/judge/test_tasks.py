@@ -19,6 +19,11 @@ def test_description(judge):
     assert info.bytes_moved == 4 * 1021 * (3 * 24 + 2) and info.roofline_ms > 0 and not info.warnings
 
 
+def test_attention_s_arithmetic_is_counted(judge):
+    info = judge.describe(task("nn.functional.scaled_dot_product_attention(*[x[None, None, :4, :8].clone()] * 3)"))
+    assert info.flops == 2 * 2 * 4 * 4 * 8
+
+
 REFUSED = {
     "random": (task("x + torch.randn_like(x)"), "draws random numbers"),
     "dropout that ignores eval": (task("nn.functional.dropout(x)"), "self.training"),

@@ -12,6 +12,7 @@ from mutators.bottleneck import MAX_FINDING_CHARS, NAMES, diagnose
 
 PROCESSOR = Device("p", "p", "cpu", "avx2", 8, 1 << 30, bandwidth_gb_s=10, peak_gflop_s=100)
 COPY = Problem(Task("t", ""), TaskInfo((), (), bytes_moved=10**7, roofline_ms=1.0), PROCESSOR, "cpp")
+UNCACHED = replace(COPY, device=replace(PROCESSOR, bandwidth_gb_s=3))
 PRODUCT = replace(COPY, info=TaskInfo((), (), flops=10**8, bytes_moved=10**5, roofline_ms=1.0))
 CARD = replace(COPY, device=replace(PROCESSOR, backend="cuda", isa="sm_90"), language="cuda")
 KERNEL = {"name": "k", "registers": 200, "shared_bytes": 0, "spills": 0, "occupancy": 0.5}
@@ -37,6 +38,7 @@ def counted(**counters):
         (PRODUCT, {"latency_ms": 1.05}, "at-roofline", "95%"),
         (PRODUCT, {"latency_ms": 0.5}, "arithmetic", "no bound"),
         (COPY, {"profile": {"spots": [DENSE]}}, "arithmetic", "line 7"),
+        (UNCACHED, {"profile": {"spots": [DENSE]}}, "memory-traffic", "all that main memory gives (3 GB/s)"),
         (COPY, {"profile": SCALAR}, "scalar-code", "90%"),
         (COPY, {"profile": SCALAR, "latency_ms": 1.05}, "at-roofline", "95%"),
         (COPY, {"profile": SCALAR | {"busy_threads": 1.0}}, "idle-cores", "1.0 of the 8"),

@@ -26,7 +26,7 @@ FAILED = replace(PARENT, measurement=Measurement(Reason.COMPILE_ERROR, "kernel.c
 
 def brief(text):
     many = [text] * 50
-    return Brief(Bottleneck("arithmetic", text, text), many, many, text, "- Memory: tiled.", many, text, 1, True)
+    return Brief(Bottleneck("arithmetic", text, text), many, many, many, text, "- Memory: tiled.", many, text, 1, True)
 
 
 def every_prompt(problem=PROBLEM, parent=PARENT, other=OTHER, text="missed"):
