@@ -61,7 +61,9 @@ class Grid:
     def describe(self, cell: Cell, language: str, origin: Cell = ()) -> str:
         """For a prompt: what a kernel does to land in `cell`, in a line for each aim that `origin` lacks."""
         places = enumerate(zip(self.axes, cell, strict=False))
-        aims = ((axis, _aim(axis, level, language)) for at, (axis, level) in places if origin[at : at + 1] != (level,))
+        aims = (
+            (axis, _aim(axis, level, language)) for at, (axis, level) in places if _is_a_step(axis, origin[at:], level)
+        )
         return "\n".join(f"- {axis.name.capitalize()}: {aim}." for axis, aim in aims if aim)
 
     def hint(self, axis_index: int, direction: int, cell: Cell, language: str) -> str:
@@ -85,6 +87,11 @@ class Grid:
             return cls(json.loads(text))
         except (ValueError, TypeError, RecursionError) as error:
             raise InputError(f"the archive's grid cannot be read, and may need a newer kernelfarm: {error}") from None
+
+
+def _is_a_step(axis: Axis, origin: Cell, level: int) -> bool:
+    """A higher ceiling on launches is met already."""
+    return not origin or (level < origin[0] if axis.of == "launches" and not axis.labels else level != origin[0])
 
 
 def _aim(axis: Axis, level: int, language: str) -> str:

@@ -11,6 +11,7 @@ Lessons are kept in FOLDER, so that no earlier campaign helps.
 import argparse
 import contextlib
 import json
+import re
 import sqlite3
 import statistics
 import subprocess
@@ -23,9 +24,9 @@ import suite
 
 import evolve
 from device_agents.records import Task
+from mutators.parameters import read_template
 
 SEEDING_BUDGET = 4  # the baseline, TorchInductor's seed, and its first rewrites
-FIGURES = ("accepted", "reason", "message", "depth", "latency_ms", "speedup", "speedup_eager", "speedup_compile")
 
 
 def search(task: Task, out: Path, budget: int) -> None:
@@ -71,14 +72,13 @@ def report(tasks: list[Task], folder: Path) -> None:
 
 
 def candidates(task: Task, out: Path, run: str) -> Iterator[dict[str, Any]]:
-    """A seed holds the reference's own text, so it is named but left out, as is any answer that quotes that text."""
+    """Each answer, then the points at which it was tuned. A seed holds the reference's text, so it is only named."""
     everything = {row["id"]: row for row in rows(out, "SELECT * FROM proposals")}
     for turn, answer in enumerate(answers(out), 1):
-        parents = json.loads(answer["parents"])
         points = [row for row in everything.values() if row["operator"] == "tuning" and answer["id"] in row["parents"]]
         for row in (answer, *points):
-            parent = everything[json.loads(row["parents"])[0]]
-            evidence = json.loads(row["measurement"] or "{}").get("evidence", {})
+            parents, measurement = json.loads(row["parents"]), json.loads(row["measurement"] or "{}")
+            parent, template = everything[parents[0]], read_template(row["source"])
             yield {
                 "run": run,
                 "task": task.name,
@@ -86,21 +86,36 @@ def candidates(task: Task, out: Path, run: str) -> Iterator[dict[str, Any]]:
                 "turn": turn,
                 "id": row["id"],
                 "operator": row["operator"],
-                "parents": parents if row is answer else [answer["id"]],
+                "parents": parents,
                 "parent_mutator": parent["mutator"],
-                "parent_speedup": parent["speedup"],
-                "note": row["note"],
-                **{name: row[name] for name in FIGURES},
+                "parent_speedup": rounded(parent["speedup"]),
                 "accepted": bool(row["accepted"]),
                 "reason": row["reason"] or row["state"],
-                "launches": evidence.get("launches"),
-                "source": None if quotes(row["source"], task) else row["source"],
+                "message": row["message"],
+                "depth": row["depth"],
+                "latency_ms": rounded(row["latency_ms"]),
+                "speedup": rounded(row["speedup"]),
+                "ratios": {
+                    name: [rounded(ratio[key]) for key in ("value", "low", "high")]
+                    for name, ratio in (measurement.get("speedup", {}) | measurement.get("versus", {})).items()
+                    if name in ("eager", "compile", "best")
+                },
+                "busy_machine": measurement.get("evidence", {}).get("busy_machine"),
+                "params": dict(zip(template.space.choices, template.point, strict=True)) if template else {},
+                "note": row["note"] if row is answer else None,
+                "source": row["source"] if row is answer and not quotes(row["source"], task) else None,
             }
 
 
+def rounded(figure: float | None) -> float | None:
+    return figure and float(f"{figure:.4g}")
+
+
 def quotes(source: str, task: Task) -> bool:
+    """Whether it holds the task's prose or its inputs. Every solution shares the constructor's signature."""
     prose = [line.strip() for line in task.source.splitlines() if len(line.split()) > 7 and "=" not in line]
-    return "def get_inputs" in source or any(line in source for line in prose if not line.startswith("def "))
+    copied = any(line in source for line in prose if not line.startswith("def "))
+    return copied or bool(re.search(r"^(def get_inputs|class Model\b)", source, re.MULTILINE))
 
 
 def main() -> None:

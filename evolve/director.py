@@ -64,9 +64,11 @@ class Director:
             self.observe(attempt)
         answers = store.dialogue.answers(_REMEMBERED, language)
         self._barren = 0
-        self._has_written = any(each.reason == "ok" for each in answers)
+        self._has_written = len(answers) == _REMEMBERED
         for a in answers:
-            if a.state != "pending":
+            if a.reason == "ok" and not self._has_written:
+                self._has_written = True
+            elif a.state != "pending":
                 self._reward(
                     self._arm_of(a.id), a.model, a.told, a.reward or 0.0, (a.tokens_in, a.tokens_out, a.cost_usd)
                 )
@@ -249,9 +251,10 @@ class Director:
         """Note a verdict. `ranked` is the attempt, or its tuned form."""
         call = self._store.dialogue.call(attempt.call) if attempt.call else None
         if call:
-            self._has_written |= attempt.measurement.accepted
             self._barren = 0 if ranked.reward else self._barren + 1
-            self._reward_call(attempt.id, call, ranked.reward)
+            if self._has_written or not attempt.measurement.accepted:  # the first kernel's gain is no arm's merit
+                self._reward_call(attempt.id, call, ranked.reward)
+            self._has_written |= attempt.measurement.accepted
         self._selector.observe(ranked, self._store.attempt(attempt.parents[0]) if attempt.parents else None)
         self.experience.learn(self.problem, call.question if call else None, attempt, ranked)
         self._owe_repair(attempt, call)

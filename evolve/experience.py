@@ -8,7 +8,7 @@ from archive.lessons import LessonBook
 from archive.records import BEST, Attempt, Question
 from archive.store import Store
 from device_agents.languages import one_line
-from device_agents.records import Problem
+from device_agents.records import Depth, Problem
 from evolve.config import SearchConfig
 from mutators.bottleneck import Bottleneck, diagnose
 from mutators.guidance import Guide
@@ -62,7 +62,8 @@ class Experience:
         lines = []
         for row in (row for row in store.points_of(template.id) if row["state"] == "judged"):
             lead = store.lead(row["id"]) if row["accepted"] else None
-            lines.append(f"{_change(template, row)}: {f'{lead.value:.2f}x' if lead else row['reason']}")
+            closer = " (it led, and this is from a closer look)" if lead and row["depth"] != Depth.SCREEN else ""
+            lines.append(f"{_change(template, row)}: {f'{lead.value:.2f}x' if lead else row['reason']}{closer}")
         return lines
 
     def brief(self, problem: Problem, parent: Attempt, rng: random.Random) -> tuple[Brief, int | None]:

@@ -19,6 +19,7 @@ _DOWNWARD_PULL = 0.5  # low levels are often empty because they are slow
 
 class _Move(NamedTuple):
     origin: Cell
+    end: Cell
     steps: list[tuple[int, int]]  # axis and sign
     change: float  # doublings of speed, within -1 and 1
 
@@ -34,7 +35,7 @@ class Gradient:
         pairs = enumerate(zip(parent.cell, child.cell, strict=True))
         if steps := [(axis, 1 if b > a else -1) for axis, (a, b) in pairs if a != b]:
             change = math.log2(speed(child) / speed(parent))
-            self._moves.appendleft(_Move(parent.cell, steps, max(-1.0, min(change, 1.0))))
+            self._moves.appendleft(_Move(parent.cell, child.cell, steps, max(-1.0, min(change, 1.0))))
 
     def at(self, cell: Cell, strengths: Mapping[Cell, float] | None) -> list[float]:
         """For each axis, 0.4 F + 0.4 R + 0.2 E, or 0 where that points out of the grid.
@@ -59,6 +60,9 @@ class Gradient:
             slope = 0.4 * f + 0.4 * r + (0.0 if strengths is None else 0.2 * self._pull(cell, axis, strengths))
             slopes.append(slope if 0 <= cell[axis] + (1 if slope > 0 else -1) < levels else 0.0)
         return slopes
+
+    def has_gained_at(self, axis: int, level: int) -> bool:
+        return any(move.end[axis] == level != move.origin[axis] and move.change > _GAIN for move in self._moves)
 
     def _pull(self, cell: Cell, axis: int, strengths: Mapping[Cell, float]) -> float:
         """Only nearby cells along the axis count, since a grid may be too large to visit."""

@@ -88,4 +88,10 @@ class Selector:
                 learnt = [] if parent.cell is None else gradient.at(parent.cell, None)
                 steep = sorted(enumerate(slopes), key=lambda each: -abs(each[1]))
                 hints = [(axis, 1 if slope > 0 else -1) for axis, slope in steep if abs(slope) >= _HINT_SLOPE]
-                return parent, [(axis, sign) for axis, sign in hints if sign * learnt[axis] >= _LEARNT_SLOPE]
+                here = parent.cell or ()
+                return parent, [
+                    (axis, sign)
+                    for axis, sign in hints
+                    if sign * learnt[axis] >= _LEARNT_SLOPE
+                    if sign > 0 or gradient.has_gained_at(axis, here[axis] - 1)  # a step down is no reason for the next
+                ]

@@ -47,6 +47,8 @@ EFFORT = {
     Depth.CONFIRM: Effort(30, 0.01, 5.0, 200),
 }
 FOR_A_LOSER = Effort(12, 0.05, 0.6, 30)  # it may still fill an empty cell, so a screen's few rounds will not do
+FOR_A_CLOSE_CALL = Effort(30, 0.015, 10.0, 300)
+_LIKELY_GAIN = 1.05
 
 
 @dataclass
@@ -103,6 +105,11 @@ def settled(effort: Effort) -> Callable[[Ratio], bool]:
 def decided(effort: Effort) -> Callable[[Ratio], bool]:
     """For a comparison with a rival, it is enough that the answer is plain."""
     return lambda ratio: settled(effort)(ratio) or ratio.high < 1 or ratio.low > MIN_GAIN + 0.05
+
+
+def is_open(ratio: Ratio) -> bool:
+    """Whether it looks like a gain that noise has kept from being proven."""
+    return ratio.value >= _LIKELY_GAIN and not ratio.is_gain
 
 
 def race(

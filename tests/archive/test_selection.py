@@ -102,7 +102,14 @@ def test_history_becomes_hints_and_a_target_and_recent_history_overturns_them():
     assert chooser.choose([parent])[1:3] == ((2, 1, 0), [(0, 1), (2, -1)])
     for _ in range(40):
         chooser.observe(attempt("up", 1, (2, 1, 1)), parent)
-    assert (0, -1) in chooser.choose([parent]).hints
+    assert (0, 1) not in chooser.choose([parent]).hints
+
+
+def test_one_step_down_that_paid_is_no_hint_to_take_another():
+    chooser, high, middle = selector("gradient", (4,)), attempt("high", 1, (3,)), attempt("middle", 2, (2,))
+    for _ in range(5):
+        chooser.observe(middle, high)
+    assert (chooser.choose([high]).hints, chooser.choose([middle]).hints) == ([(0, -1)], [])
 
 
 def test_empty_cells_pull_upward_but_are_no_ground_for_a_hint():

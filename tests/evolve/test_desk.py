@@ -146,10 +146,11 @@ def test_a_template_that_would_lose_untuned_wins_once_tuned(stopped, replayed, t
 
 def test_the_verdict_and_the_next_prompt_say_how_each_point_did(stopped):
     verdict = tell(stopped, template(6, [4, 0, 12]))
-    assert (sorted(verdict.points), verdict.over_the_best["value"]) == (
-        ["COST 4 -> 0: 1.50x", "COST 4 -> 12: 0.50x"],
-        1.5,
-    )
+    assert sorted(verdict.points) == [
+        "COST 4 -> 0: 1.50x (it led, and this is from a closer look)",
+        "COST 4 -> 12: 0.50x",
+    ]
+    assert verdict.over_the_best["value"] == 1.5
     text = evolve.ask(stopped, kind="mutate").messages[-1]["content"]
     assert "- COST 4 -> 12: 0.50x" in text and "faster), once tuned (COST 4 -> 0); it is the best now" in text
 
@@ -171,6 +172,13 @@ def test_an_answer_that_gains_too_little_to_prove_is_still_a_parent(stopped):
     assert not tell(stopped, kernel(8.9)).elite
     prompts = [evolve.ask(stopped, kind="mutate").messages[-1]["content"] for _ in range(12)]
     assert any("MS = 8.9" in each for each in prompts)
+
+
+def test_the_first_kernel_s_gain_does_not_make_rewrites_the_favourite(stopped, replayed):
+    replayed.configure("search: {seed: 1}")
+    tell(stopped, kernel(1))
+    tell(stopped, kernel(20), kind="rewrite")
+    assert sum(evolve.ask(stopped).kind == "rewrite" for _ in range(40)) < 20
 
 
 def test_a_hopeless_template_is_not_tuned(stopped):

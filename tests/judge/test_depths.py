@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from device_agents.records import Candidate, Depth, Reason
+from device_agents.judge import timing
+from device_agents.records import Candidate, Depth, Ratio, Reason
 from evolve.tasks import load_task
 from tests.judge.samples import LOG_SUM, candidate, log_sum, task
 
@@ -50,6 +51,23 @@ def test_rivals_that_fail_are_left_out(evaluate):
     slow = log_sum("[kernel(x) for _ in range(20)][0]")
     result = evaluate(LOG_SUM, slow, rivals={key: Candidate(source) for key, source in rivals.items()})
     assert result.accepted and set(result.versus) == {"good"} and not result.versus["good"].is_gain
+
+
+@pytest.mark.parametrize(("first", "races"), [(Ratio(1.2, 0.9, 1.6), 1), (Ratio(1.01, 0.9, 1.1), 0)])
+def test_a_likely_gain_that_noise_hid_is_decided_by_a_longer_race(evaluate, monkeypatch, first, races):
+    efforts, real = [], timing.race
+
+    def race(bench, subject, others, effort, *more):
+        efforts.append(effort)
+        result = real(bench, subject, others, effort, *more)
+        if len(efforts) == 1:
+            result.over = lambda other: first
+        return result
+
+    monkeypatch.setattr(timing, "race", race)
+    slow = Candidate(log_sum("[kernel(x) for _ in range(20)][0]"))
+    result = evaluate(LOG_SUM, log_sum(), Depth.FULL, rivals={"best": slow})
+    assert (efforts.count(timing.FOR_A_CLOSE_CALL), result.versus["best"].value > 2) == (races, bool(races))
 
 
 SOFTMAX = load_task("example:scaled_softmax", {"rows": 5, "features": 50})
