@@ -1,7 +1,7 @@
 """Measure what a model gains through `ask` and `tell`, beside the same search with no key.
 
   open     seeds a campaign for each task under FOLDER/model, for the model to take its turns on
-  no-key   searches each task again under FOLDER/no-key, to the same number of judged candidates
+  no-key   searches each task again under FOLDER/no-key, with the same budget of judged candidates
   report   times both bests beside the baselines, in a separate program, and prints the table
   keep     writes every answer with its measurement to --file, as JSON Lines
 
@@ -53,13 +53,14 @@ def report(tasks: list[Task], folder: Path) -> None:
     figures, given = [], []
     for task in tasks:
         ours, theirs = folder / "model" / task.name, folder / "no-key" / task.name
-        bests = [f"{name}={out / 'best.py'}" for name, out in (("keyless", theirs), ("model", ours)) if out.exists()]
+        if not theirs.exists():
+            sys.exit(f"there is no campaign at {theirs}; take the no-key step first")
+        bests = [f"keyless={theirs / 'best.py'}", f"model={ours / 'best.py'}"]
         command = [sys.executable, Path(__file__).with_name("plain_timing.py"), ours.with_suffix(".py"), *bests]
         timed = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
         summary, outcomes = evolve.status(ours), [bool(each["accepted"]) for each in answers(ours)]
         assert summary.best is not None
-        keyless = timed["speedup"].get("keyless", float("nan"))
-        figures.append((keyless, timed["speedup"]["model"], min(summary.best.speedup.values())))
+        figures.append((timed["speedup"]["keyless"], timed["speedup"]["model"], min(summary.best.speedup.values())))
         given += outcomes
         print(
             f"| {task.name} | {sum(outcomes)} of {len(outcomes)} | {summary.evaluations} "

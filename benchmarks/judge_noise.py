@@ -39,8 +39,7 @@ def challenge(bench: Bench, challenger: str, holder: str) -> Ratio:
     with bench.temporary(challenger, Allowance(300), "run") as a, bench.temporary(holder, Allowance(300), "run") as b:
         for contestant in (a, b):
             bench.warm_up(contestant)
-        effort = timing.EFFORT[Depth.FULL]
-        return timing.race(bench, a, [b], effort, timing.decided(effort)).over(b)
+        return timing.challenge(bench, a, [b], Depth.FULL).over(b)
 
 
 def comparisons(parts: list[str], count: int) -> None:

@@ -107,9 +107,15 @@ def decided(effort: Effort) -> Callable[[Ratio], bool]:
     return lambda ratio: settled(effort)(ratio) or ratio.high < 1 or ratio.low > MIN_GAIN + 0.05
 
 
-def is_open(ratio: Ratio) -> bool:
-    """Whether it looks like a gain that noise has kept from being proven."""
-    return ratio.value >= _LIKELY_GAIN and not ratio.is_gain
+def challenge(bench: Bench, subject: Contestant, rivals: list[Contestant], depth: Depth) -> Race:
+    """The race that decides titles. A likely gain that noise kept from being proven gets a longer one instead."""
+    first = race(bench, subject, rivals, EFFORT[depth], decided(EFFORT[depth]))
+    running = [rival for rival in rivals if rival in first.rounds]
+    if depth is not Depth.FULL or not any(r.value >= _LIKELY_GAIN and not r.is_gain for r in map(first.over, running)):
+        return first
+    second = race(bench, subject, running, FOR_A_CLOSE_CALL, decided(FOR_A_CLOSE_CALL))
+    second.failures |= first.failures
+    return second
 
 
 def race(

@@ -112,15 +112,8 @@ class Trial:
                     self.excuse(finding)
             if not loaded:
                 return None, {}
-            effort = timing.EFFORT[job.depth]
-            race = timing.race(self.bench, subject, [*loaded.values(), *also], effort, timing.decided(effort))
-            failures = [*race.failures.values()]
-            running = [rival for rival in loaded.values() if rival in race.rounds]
-            if job.depth is Depth.FULL and any(timing.is_open(race.over(rival)) for rival in running):
-                effort = timing.FOR_A_CLOSE_CALL  # on samples of its own, so the first race's luck counts for nothing
-                race = timing.race(self.bench, subject, running, effort, timing.decided(effort))
-                failures += race.failures.values()
-        for failure in failures:
+            race = timing.challenge(self.bench, subject, [*loaded.values(), *also], job.depth)
+        for failure in race.failures.values():
             self.excuse(failure)
         finished = {source: rival for source, rival in loaded.items() if rival in race.rounds}
         return race, {key: race.over(finished[r.source]) for key, r in job.rivals.items() if r.source in finished}
