@@ -17,6 +17,7 @@ from evolve.director import Director
 from evolve.exporting import matching
 from evolve.front import Front
 from evolve.verdicts import Prompt, Verdict, figures
+from mutators.guidance import IN_USE
 
 
 class Host(Protocol):
@@ -69,7 +70,7 @@ class Desk:
         if not question.mutator:
             director, call = await self._host.director(scope, question.language), Call(question, model, reply)
             used, message = director.read_advice(self._writer.visit(scope).dialogue.record(call), call)
-            return Verdict(used, "ok" if used else "unparsable", message)
+            return Verdict(used, "ok" if used else "duplicate" if message == IN_USE else "unparsable", message)
         async with self._turns.setdefault(id, asyncio.Lock()):
             return await self._judge(await self._host.front(scope), question, Call(question, model, reply))
 

@@ -59,8 +59,10 @@ class Taken(InputError):
 
     def __init__(self, folder: Path, purpose: str) -> None:
         self.briefly = purpose == VISIT
-        what = "`kernelfarm serve` is" if purpose == SERVE else "a campaign is"
-        super().__init__(f"{what} already running in {folder}; see it with: kernelfarm status {folder}")
+        if purpose == SERVE:
+            super().__init__(f"`kernelfarm serve` is already running in {folder}; Ctrl-C or SIGTERM ends it")
+        else:
+            super().__init__(f"a campaign is already running in {folder}; see it with: kernelfarm status {folder}")
 
 
 @contextlib.contextmanager

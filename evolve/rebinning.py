@@ -19,6 +19,7 @@ from archive.writer import Writer
 from device_agents.records import InputError
 from evolve import folder, terminal
 from evolve.config import load_config
+from evolve.progress import printable
 
 _NO_AXES = ("none", "[]")
 
@@ -78,4 +79,7 @@ def rebin_command(
     if as_json:
         print(json.dumps(summary.to_dict()), flush=True)
     else:
+        with contextlib.closing(queries.connect_read_only(out.expanduser())) as db:
+            now = queries.grid(db)
+        print(printable(f"The grid's axes are now: {', '.join(now[1].names if now else ()) or 'none'}."))
         Console(width=None if sys.stdout.isatty() else 200).print(terminal.summary_table(summary))

@@ -46,6 +46,7 @@ MOST_LIVING = 6
 _MOST_EDITS = 3
 _PERIOD, _MOST_DOUBLINGS = 10, 6
 _LOST_AFTER = 100  # results, after which a request with no answer is no longer waited for
+IN_USE = "The edits give guidance that is already in use."
 _WINDOW = 64  # results
 _BONUS = 1.5
 
@@ -131,7 +132,7 @@ class Guide:
         edits = dict([(name, text) for name, text in texts.items() if text != parent.regions[name]][:_MOST_EDITS])
         regions, living = parent.regions | edits, self._living()
         if not edits or any(each.regions == regions for each in living):
-            return "The edits give guidance that is already in use."
+            return IN_USE
         if len(living) >= MOST_LIVING:
             _, worst = min(zip(self._promise(living)[1:], living[1:], strict=True), key=lambda pair: pair[0])
             self._rows.update(worst.number, state="retired")

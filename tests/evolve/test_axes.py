@@ -169,7 +169,7 @@ def test_the_command_finds_axes_in_the_configuration_and_in_the_archive(search, 
     assert json_lines(done.stdout) == [json.loads(json.dumps(evolve.status(out).to_dict()))], done.stderr
     assert elites(out) == {"plain3": "0", "threaded": "1", "split": "2"}
     rebin(out, "none")
-    rebin(out, "launches,slow")
+    assert "axes are now: launches, slow." in kernelfarm("rebin", out, "--axes", "launches,slow").stdout
     assert elites(out) == {"plain3": "0,0", "threaded": "0,1", "split": "2,2"}
 
 

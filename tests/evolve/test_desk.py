@@ -181,6 +181,11 @@ def test_the_first_kernel_s_gain_does_not_make_rewrites_the_favourite(stopped, r
     assert sum(evolve.ask(stopped).kind == "rewrite" for _ in range(40)) < 20
 
 
+def test_the_same_guidance_twice_is_a_duplicate(stopped):
+    reasons = [tell(stopped, "Pitfalls: mask the last tile of each row.", kind="guidance").reason for _ in range(2)]
+    assert reasons == ["ok", "duplicate"]
+
+
 def test_a_hopeless_template_is_not_tuned(stopped):
     assert tell(stopped, template(40, [4, 0, 8])).tuned is None
     assert count(stopped, "attempts") == 3
