@@ -269,7 +269,7 @@ def test_start_on_an_existing_campaign_keeps_its_settings(task, out, replayed):
     evolve.run(task, out, budget=1, config=replayed.config, quiet=True)
     replayed.configure()
     mcp_calls.start(str(out), str(replayed.config), str(task), None, None, None)
-    first, second = (json.loads(row[0]) for row in query(out, "SELECT settings FROM runs"))
+    first, *_, second = (json.loads(row[0]) for row in query(out, "SELECT settings FROM runs ORDER BY number"))
     assert (second["judge"], second["search"]["lessons"]) == (first["judge"], False)
 
 
