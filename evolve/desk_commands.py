@@ -52,7 +52,7 @@ def tell(
     as_json: Json = False,
 ) -> None:
     """Judge an answer to a prompt into the campaign's archive."""
-    verdict = api.tell(out, id, read_reply(file, "reply"), model=model, config=config)
+    verdict = api.tell(out, id, read_reply(None if file == "-" else file, "reply"), model=model, config=config)
     print(json.dumps({"candidate": file} | verdict.to_dict()) if as_json else _shown("\n".join(_lines(file, verdict))))
     raise typer.Exit(int(not verdict.accepted))
 

@@ -32,10 +32,10 @@ def read_source(path: str | os.PathLike[str], what: str) -> str:
     return _COOKIE.sub(r"\g<1>utf-8", _text(_read_bytes(Path(path), label), label, cookies=True))
 
 
-def read_reply(path: str, what: str) -> str:
-    """As `read_source`, with "-" for standard input. In prose, "# Positional encoding: fused" is no cookie."""
-    label = f"{what} {path}"
-    data = sys.stdin.buffer.read(MAX_SOURCE_BYTES + 1) if path == "-" else _read_bytes(Path(path), label)
+def read_reply(path: str | None, what: str) -> str:
+    """As `read_source`, with None for standard input. In prose, "# Positional encoding: fused" is no cookie."""
+    label = f"{what} {path or '-'}"
+    data = sys.stdin.buffer.read(MAX_SOURCE_BYTES + 1) if path is None else _read_bytes(Path(path), label)
     try:
         return _text(data, label, cookies=False)
     except InputError:

@@ -273,5 +273,10 @@ def test_start_on_an_existing_campaign_keeps_its_settings(task, out, replayed):
     assert (second["judge"], second["search"]["lessons"]) == (first["judge"], False)
 
 
+def test_a_file_named_dash_is_not_the_worker_s_own_input(out):
+    with pytest.raises(InputError, match="file - does not exist"):
+        mcp_calls.tell(str(out), None, "q", None, "-", None, None)
+
+
 def test_other_commands_do_not_import_the_sdk():
     subprocess.run([sys.executable, "-c", "import sys, evolve.cli; assert 'mcp' not in sys.modules"], check=True)
