@@ -94,6 +94,10 @@ class Store:
     def attempt(self, id: str) -> Attempt:
         return queries.attempt_from(self.row(id))
 
+    def untuned(self, attempt: Attempt) -> Attempt:
+        """The template that it is a tuned point of, or else itself."""
+        return self.attempt(attempt.parents[0]) if attempt.operator == "tuning" else attempt
+
     def unrepaired(self, id: str) -> dict[str, Any]:
         """The row of the first try that this proposal mends, or else its own."""
         row = self.row(id)

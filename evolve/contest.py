@@ -43,6 +43,10 @@ def _with_resource_use(m: Measurement, earlier: Measurement | None) -> Measureme
     return dataclasses.replace(m, evidence=m.evidence | {"kernels": kernels}) if kernels else m
 
 
+def unconfirmed(best: Attempt) -> bool:
+    return best.mutator != "baseline" and best.measurement.depth is not Depth.CONFIRM
+
+
 @dataclasses.dataclass(frozen=True)
 class Screened:
     """A candidate that passed its screen, beside `rivals`, and has yet to be ranked."""
@@ -272,7 +276,7 @@ class Contest:
         await self._rematch(only_if_disturbed=True)
         for rematches in itertools.count():
             best = self._store.holders[BEST]
-            if best.mutator == "baseline" or best.measurement.depth is Depth.CONFIRM:
+            if not unconfirmed(best):
                 return
             self._say("confirming the best in a new process")
             m = await self._evaluate(best.id, Candidate(best.source, library_only=True), Depth.CONFIRM, {})

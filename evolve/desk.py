@@ -11,8 +11,9 @@ from archive.summary import Best, Scope
 from archive.writer import Writer
 from device_agents.embedding import without_loaders
 from device_agents.languages import LANGUAGES, default_language
-from device_agents.records import Depth, InfrastructureError, InputError
+from device_agents.records import InfrastructureError, InputError
 from evolve.config import Config
+from evolve.contest import unconfirmed
 from evolve.director import Director
 from evolve.exporting import matching
 from evolve.front import Front
@@ -92,7 +93,7 @@ class Desk:
         await search.judge_now(id)
         if (row := store.row(id))["state"] != "judged":
             raise InfrastructureError(f"it was stored as {id}, but could not be judged: {row['message']}")
-        if self._confirms and _unconfirmed(store.holders[BEST]):
+        if self._confirms and unconfirmed(store.holders[BEST]):
             await front.contest.settle()
             if store.was_cut_short(id):  # its tuned form fell, so it is owed a check of its own
                 await front.contest.rank(front.contest.again(store.attempt(id)), thorough=True)
@@ -101,8 +102,8 @@ class Desk:
 
     def _is_over(self, store: Store, id: str) -> bool:
         row, best = store.row(id), store.holders[BEST]
-        unconfirmed = self._confirms and best.id in (id, row["tuned"]) and _unconfirmed(best)
-        return row["state"] != "pending" and not store.was_cut_short(id) and not unconfirmed
+        owed = self._confirms and best.id in (id, row["tuned"]) and unconfirmed(best)
+        return row["state"] != "pending" and not store.was_cut_short(id) and not owed
 
     async def try_out(self, source: str, profile: bool, task: str | None, device: str | None) -> dict[str, Any]:
         front = await self._host.front(self._scope(task, device))
@@ -112,10 +113,6 @@ class Desk:
         over = m.versus.get(BEST)
         more = {"bottleneck": _bottleneck(front.search_in(language).director, attempt), "best": _best(front.store)}
         return figures(m) | more | {"over_the_best": over and dataclasses.asdict(over)}
-
-
-def _unconfirmed(best: Attempt) -> bool:
-    return best.mutator != "baseline" and best.measurement.depth is not Depth.CONFIRM
 
 
 def _not_judged(store: Store, row: dict[str, Any]) -> str:

@@ -261,7 +261,7 @@ class Director:
 
     def retract(self, fallen: Attempt) -> None:
         """It was accepted, and has failed a later check."""
-        author = self._store.attempt(fallen.parents[0]) if fallen.operator == "tuning" else fallen
+        author = self._store.untuned(fallen)
         call = self._store.dialogue.call(author.call) if author.call else None
         self.experience.retract(self.problem, call.question if call else None, author, fallen)
         self._owe_repair(author, call)

@@ -5,6 +5,7 @@ from typing import Any
 
 from archive.dialogue import Answer
 from archive.lessons import LessonBook
+from archive.lessons.lesson import NOTE_LIMIT
 from archive.records import BEST, Attempt, Question
 from archive.store import Store
 from device_agents.languages import one_line
@@ -57,8 +58,8 @@ class Experience:
 
     def points(self, id: str) -> list[str]:
         """A line for each point at which this kernel's template was tuned."""
-        store, attempt = self._store, self._store.attempt(id)
-        template = store.attempt(attempt.parents[0]) if attempt.operator == "tuning" else attempt
+        store = self._store
+        template = store.untuned(store.attempt(id))
         lines = []
         for row in (row for row in store.points_of(template.id) if row["state"] == "judged"):
             lead = store.lead(row["id"]) if row["accepted"] else None
@@ -111,7 +112,9 @@ class Experience:
         parent = self._store.attempt(attempt.parents[0]) if attempt.parents else None
         if self._lessons and parent and parent.measurement.accepted and parent.device == attempt.device:
             bottleneck = diagnose(problem, parent)
-            self._lessons.record(problem, bottleneck and bottleneck.name, parent, ranked, plain(attempt.note, 240))
+            self._lessons.record(
+                problem, bottleneck and bottleneck.name, parent, ranked, plain(attempt.note, NOTE_LIMIT)
+            )
 
     def best_here(self) -> Attempt:
         """The best in this language, or else the best of all."""

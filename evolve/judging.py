@@ -22,7 +22,6 @@ _CLEAR_GAIN = 1.03  # a smaller one, between two screens, is luck
 class Judged(NamedTuple):
     attempt: Attempt
     ranked: Attempt  # the same, or its tuned form
-    points: int = 0  # how many other points of its template were measured
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,22 +52,22 @@ class Judging:
     async def _after_the_screen(
         self, proposal: Proposal, first: Screened, tune_while: Callable[[], bool] | None, thorough: bool
     ) -> Judged:
-        best, points = await self._tune(proposal, first, tune_while) if tune_while else (first, 0)
+        best = await self._tune(proposal, first, tune_while) if tune_while else first
         if best is not first:
             ranked = await self.contest.rank(best, self.queueing, thorough)
             # The fastest of several screens was in part lucky. If it fell short, the declared point has its chance.
             fell_short = self.store.holders[BEST].id != best.id and _seems_ahead(first)
             if ranked.measurement.accepted and not fell_short:
                 self.store.record_tuning(first.id, best.id)
-                return Judged(self.store.attempt(first.id), ranked, points)
+                return Judged(self.store.attempt(first.id), ranked)
         attempt = await self.contest.rank(first, self.queueing, thorough)
-        return Judged(attempt, attempt, points)
+        return Judged(attempt, attempt)
 
-    async def _tune(self, template: Proposal, first: Screened, may_go_on: Callable[[], bool]) -> tuple[Screened, int]:
+    async def _tune(self, template: Proposal, first: Screened, may_go_on: Callable[[], bool]) -> Screened:
         store = self.store
         tuner, to_beat = Tuner(template.source, self.rng), store.holders[BEST].measurement.fitness or 1.0
         if not self.points or tuner.size < 2 or _fitness(first) < _PROMISING * to_beat:
-            return first, 0
+            return first
         store.record_verdict(first.id, template.source, first.measurement, {})
         tuner.observe(template.source, _fitness(first))
         rows = store.points_of(first.id)  # from before an interruption
@@ -95,7 +94,7 @@ class Judging:
                 self.on_point(store.record_verdict(point.id, source, result.measurement, {}))
                 passed.append(result)
         best = max(passed, key=_fitness, default=first)
-        return best if _fitness(best) > _CLEAR_GAIN * _fitness(first) else first, points
+        return best if _fitness(best) > _CLEAR_GAIN * _fitness(first) else first
 
     def _new_points(self, tuner: Tuner, template: Proposal, id: str) -> Iterator[Waiting]:
         for change, source in iter(tuner.next, None):
