@@ -8,17 +8,16 @@ import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from recorded import Recording, read_recording
-
 from archive import yields
 from archive.records import BEST, Attempt, Cell, title_of
 from archive.selection import STRATEGIES, Selector
 from archive.selection.weights import speed
 from device_agents.records import InputError, Measurement, Ratio, Reason
+from evolve.recordings import Recording, read_recording
+from evolve.tuner import PointTuner
 from mutators.bandit import Bandit
 from mutators.keyless import Climber
 from mutators.space import Point
-from mutators.tuning import PointTuner
 
 BUDGETS = (25, 50, 100)
 TUNER_BUDGET = 8

@@ -11,8 +11,8 @@ from archive.store import Store
 from device_agents.records import InfrastructureError
 from evolve.contest import Contest, Queueing, Screened
 from evolve.pool import KillsAgents
+from evolve.tuner import Tuner
 from mutators.parameters import read_template
-from mutators.tuning import Tuner
 
 _PROMISING = 0.7  # of the best's speed: tuning seldom makes up more
 _INHERITED = 3  # a child with its parent's parameters starts near a good point, and gets this much less tuning

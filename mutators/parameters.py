@@ -9,16 +9,16 @@ import ast
 import functools
 import itertools
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from archive.syntax import parse_python
 from device_agents import parsing
 from mutators.constraints import Constraint
-from mutators.space import Point, Space
+from mutators.space import Point, Rule, Space
 
 _MAX_WORK = 200_000  # constraint nodes and parameter values visited before giving up on a tight space
+_REMEMBERED = 1024  # verdicts of one constraint
 
 
 @dataclass(frozen=True)
@@ -60,31 +60,72 @@ def space_size(source: str) -> int:
     return template.space.size if template else 0
 
 
-@functools.lru_cache(maxsize=64)
 def read_template(source: str) -> Template | None:
     """None if nothing is declared, or it is malformed."""
-    tree = parse_python(source) if "CHOICES" in source else None
-    declared = _declarations(tree) if tree else {}
-    params = declared.get("PARAMS")
-    if not isinstance(params, ast.Dict) or "CHOICES" not in declared:
-        return None
+    found = _template_or_fault(source) if "CHOICES" in source else None
+    return found if isinstance(found, Template) else None
+
+
+def explain_template(source: str) -> str | None:
+    """Why `read_template` finds no template in this source, or None if it finds one."""
+    found = _template_or_fault(source)
+    return None if isinstance(found, Template) else found
+
+
+@functools.lru_cache(maxsize=64)
+def _template_or_fault(source: str) -> Template | str:
     try:
-        current = parsing.literal(params)
-        choices = _read_choices(parsing.literal(declared["CHOICES"]), current)
-        constraints = _read_constraints(parsing.literal(declared["CONSTRAINTS"]) if "CONSTRAINTS" in declared else [])
-        outside = {name for constraint in constraints for name in constraint.names if name not in current}
-        constants = {name: parsing.literal(declared[name]) for name in outside} | current
-        hash(point := tuple(current[name] for name in choices))
-    except (ValueError, TypeError, KeyError, SyntaxError, RecursionError):
-        return None
+        return _read(source)
+    except ValueError as error:
+        return str(error)
 
-    def allows(point: Point) -> bool:
-        values = constants | dict(zip(choices, point, strict=True))
-        return all(constraint.holds(values) for constraint in constraints)
 
+def _read(source: str) -> Template:
+    try:
+        declared = _declarations(parsing.module(source))
+    except SyntaxError as error:
+        raise ValueError(f"it is not valid Python: line {error.lineno}: {error.msg}") from None
+    except (ValueError, RecursionError, MemoryError):
+        raise ValueError("it is not valid Python") from None
+    for name, example in (("PARAMS", '{"TILE": 64}'), ("CHOICES", '{"TILE": [32, 64, 128]}')):
+        if name not in declared:
+            raise ValueError(f"it declares no {name}; expected a line such as {name} = {example} at module level")
+    params = declared["PARAMS"]
+    if not isinstance(params, ast.Dict):
+        raise ValueError(f'PARAMS, line {params.lineno}, must be a dict in braces, such as {{"TILE": 64}}')
+    current = _literal("PARAMS", declared)
+    choices = _read_choices(_literal("CHOICES", declared), current)
+    texts = _literal("CONSTRAINTS", declared) if "CONSTRAINTS" in declared else []
+    constraints, constants = _read_constraints(texts), dict(current)
+    for text, constraint in zip(texts, constraints, strict=True):
+        for name in sorted(constraint.names - constants.keys()):
+            if name not in declared:
+                raise ValueError(f"the constraint {text!r} names {name}, which is not in PARAMS or at module level")
+            constants[name] = _literal(name, declared)
+    rules = [_rule(constraint, list(choices), constants) for constraint in constraints]
     tries = max(1, _MAX_WORK // (len(current) + sum(constraint.size for constraint in constraints)))
+    space = Space(choices, lambda point: all(rule.holds(point) for rule in rules), tries, rules=rules)
     nodes = {parsing.literal(key): value for key, value in zip(params.keys, params.values, strict=True) if key}
-    return Template(source, Space(choices, allows, tries), point, nodes)
+    return Template(source, space, tuple(current[name] for name in choices), nodes)
+
+
+def _literal(name: str, declared: Mapping[str, ast.expr]) -> Any:
+    try:
+        return parsing.literal(declared[name])
+    except (ValueError, TypeError, SyntaxError, RecursionError):
+        line = declared[name].lineno
+        raise ValueError(f"{name}, line {line}, must be written out as a literal, with no names or calls") from None
+
+
+def _rule(constraint: Constraint, names: Sequence[str], constants: Mapping[str, Any]) -> Rule:
+    places = tuple(place for place, name in enumerate(names) if name in constraint.names)
+    fixed = {name: constants[name] for name in constraint.names}
+
+    @functools.lru_cache(maxsize=_REMEMBERED, typed=True)
+    def holds(*values: Any) -> bool:
+        return constraint.holds(fixed | {names[place]: value for place, value in zip(places, values, strict=True)})
+
+    return Rule(places, lambda point: holds(*[point[place] for place in places]))
 
 
 def _declarations(tree: ast.Module) -> dict[str, ast.expr]:
@@ -98,11 +139,17 @@ def _declarations(tree: ast.Module) -> dict[str, ast.expr]:
 
 def _read_choices(choices: object, current: Mapping[str, Any]) -> dict[str, list[Any]]:
     if not isinstance(choices, dict) or not choices:
-        raise ValueError("CHOICES must be a dict")
+        raise ValueError('CHOICES must be a dict of lists, such as {"TILE": [32, 64, 128]}')
     for name, values in choices.items():
-        if name not in current or not isinstance(values, list | tuple) or not values:
-            raise ValueError(f"CHOICES[{name!r}] must list values for one of PARAMS")
-        parsing.literal(repr(values))  # refuses infinity, which could not be written back
+        if name not in current:
+            raise ValueError(f"CHOICES has {name!r}, which is not in PARAMS")
+        if not isinstance(values, list | tuple) or not values:
+            raise ValueError(f"CHOICES[{name!r}] must be a list of one or more values")
+        try:
+            hash((current[name], *values))
+            parsing.literal(repr(values))  # refuses infinity, which could not be written back
+        except (ValueError, TypeError, SyntaxError, RecursionError):
+            raise ValueError(f"the values of {name!r} must be finite numbers, strings or tuples of them") from None
     return {name: list(dict.fromkeys(values)) for name, values in choices.items()}
 
 

@@ -1,11 +1,12 @@
 """A space of parameter values, and the operators that move a point in it. Nothing here knows of source text."""
 
+import functools
 import itertools
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 Point = tuple[Any, ...]
 """A value for each name of a space, in its order."""
@@ -20,11 +21,20 @@ def are_numbers(values: Sequence[Any]) -> bool:
     return all(isinstance(value, int | float) for value in values)
 
 
+class Rule(NamedTuple):
+    """One constraint. `holds` reads only the values at `places`, so it can be asked of an unfinished point."""
+
+    places: tuple[int, ...]
+    holds: Callable[[Sequence[Any]], bool]
+
+
 @dataclass(frozen=True)
 class Space:
     choices: Mapping[str, Sequence[Any]]
     allows: Callable[[Point], bool]
     most_tries: int = 20_000  # points to examine before giving up on tight constraints
+    listed: Sequence[Point] = ()  # every allowed point, if they are known
+    rules: Sequence[Rule] = ()  # parts of `allows`, by which a search turns back early
 
     @property
     def size(self) -> int:
@@ -52,6 +62,39 @@ class Space:
                 values.append(choices[position])
             if self.allows(point := tuple(values)):
                 yield point
+
+    def search(self, rng: random.Random) -> Iterator[Point | None]:
+        """Every allowed point once, depth first from a random start. None marks each other step, to bound the work."""
+        choices, plan = list(self.choices.values()), self._plan
+        values: list[Any] = [None] * len(choices)
+
+        def rotated(depth: int) -> Iterator[Any]:
+            each = choices[plan[depth][0]]
+            start = rng.randrange(len(each))
+            return (each[index - start] for index in range(len(each)))
+
+        untried = [rotated(0)]
+        while untried:
+            place, rules = plan[len(untried) - 1]
+            for value in untried[-1]:
+                values[place] = value
+                fits, whole = all(rule.holds(values) for rule in rules), len(untried) == len(plan)
+                yield point if fits and whole and self.allows(point := tuple(values)) else None
+                if fits and not whole:
+                    untried.append(rotated(len(untried)))
+                    break
+            else:
+                untried.pop()
+
+    @functools.cached_property
+    def _plan(self) -> list[tuple[int, list[Rule]]]:
+        """The order in which to choose values, so that rules apply early, and the rules that each choice completes."""
+        bound = (place for rule in sorted(self.rules, key=lambda rule: len(rule.places)) for place in rule.places)
+        plan: dict[int, list[Rule]] = {place: [] for place in (*bound, *range(len(self.choices)))}
+        order = list(plan)
+        for rule in self.rules:
+            plan[max(rule.places, key=order.index, default=order[0])].append(rule)
+        return list(plan.items())
 
     def _near(self, operator: str, point: Point, mate: Point, rng: random.Random) -> Point:
         if operator == "cross":

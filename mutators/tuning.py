@@ -1,94 +1,103 @@
-"""Tune one structure's parameters in a handful of noisy measurements, with a small Gaussian process."""
+"""Offer the allowed points that are worth weighing for a tuner's next measurement, at a bounded cost for each."""
 
 import itertools
-import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
+from mutators.space import Point, Space
 
-from mutators.parameters import read_template
-from mutators.space import Point, Space, are_numbers
+_ANYWHERE = 768  # points offered from all over the space; a smaller space is offered whole
+_POOL = 8192  # allowed points that are kept of a space too large to list
+_MOST_CHECKS = 512  # of new points against the constraints, for one part of one offer
+_MOST_VALUES = 32  # of one parameter, among a point's neighbours
+_BLENDS = 48
+_REMEMBERED = 256  # neighbourhoods
+_LAST_RESORT = 16  # times the space's `most_tries`, before it counts as exhausted
 
-_ANYWHERE, _NEARBY = 96, 48  # points that are weighed for each choice
-_REMEMBERED = 64  # the most measurements that the process is fitted to
-_NOISE = 0.05  # these two are shares of the best speed
-_SPREAD = 0.4
-_ROUGHNESS = 1.0  # points that differ fully in every parameter have a correlation of exp(-this * sqrt(parameters))
 
-
-class PointTuner:
-    """Proposes the point with the greatest expected improvement, and none twice."""
+class Offers:
+    """Never offers a point in `taken`, to which the caller adds."""
 
     def __init__(self, space: Space, rng: random.Random) -> None:
+        self.taken: set[Point] = set()
         self._space, self._rng = space, rng
-        self._seen: set[Point] = set()
-        self._speeds: dict[Point, float] = {}
+        self._choices = list(space.choices.values())
+        self._checks = min(_MOST_CHECKS, space.most_tries // 12 + 1)
+        self._neighbours: dict[Point, list[Point]] = {}
+        self._unvisited = space.search(rng)
+        self._pool = list(space.listed)
+        self._whole = bool(space.listed)
+        if not self._whole:
+            found = self._visit(space.most_tries)
+            self._pool = found if self._whole else self._draw(4 * self._checks)
 
-    def skip(self, point: Point) -> None:
-        self._seen.add(point)
+    def anywhere(self) -> list[Point]:
+        """Empty only when no new allowed point can be found."""
+        if not self._whole:
+            self._pool = self._pool[-_POOL:] + self._draw(self._checks)
+        found = self._from_pool()
+        if not found:
+            self._pool = self._new(self._pool)
+            for _ in range(_LAST_RESORT):
+                if not self._pool and not self._whole:
+                    self._pool = self._new(self._visit(self._space.most_tries))
+            found = self._from_pool()
+        return found
 
-    def observe(self, point: Point, fitness: float | None) -> None:
-        """None is a failure, which makes similar points less attractive."""
-        self.skip(point)
-        self._speeds[point] = fitness or 0.0
+    def around(self, centres: Iterable[Point]) -> list[Point]:
+        """Points that differ little from these. The first centres are served first."""
+        found: list[Point] = []
+        checks = 2 * self._checks
+        for centre in centres:
+            if centre not in self._neighbours and checks > 0:
+                near = list(dict.fromkeys(self._near(centre)))
+                if len(near) > checks:
+                    near = self._rng.sample(near, checks)
+                checks -= len(near)
+                self._neighbours[centre] = list(filter(self._space.allows, near))
+            found += self._neighbours.get(centre, ())
+        if len(self._neighbours) > _REMEMBERED:
+            self._neighbours.clear()
+        return self._new(found)
 
-    def next(self) -> Point | None:
-        """None when no new allowed point can be found."""
-        space, rng = self._space, self._rng
-        points = list(itertools.islice((each for each in space.sample(rng) if each not in self._seen), _ANYWHERE))
-        known = sorted(self._speeds, key=lambda each: -self._speeds[each])[:_REMEMBERED]
-        for operator in ("step", "jump", "several") * (_NEARBY // 3) if known else ():
-            if (near := space.move(operator, known[0], rng)) and near not in self._seen:
-                points.append(near)
-        if not points:
-            return None
-        point = points[int(self._improvement(points, known).argmax()) if known else 0]
-        self.skip(point)
-        return point
+    def _new(self, points: Iterable[Point]) -> list[Point]:
+        return list(itertools.filterfalse(self.taken.__contains__, points))
 
-    def _improvement(self, points: Sequence[Point], known: Sequence[Point]) -> np.ndarray:
-        speeds = np.array([self._speeds[each] for each in known]) / (self._speeds[known[0]] or 1.0)
-        prior = min(float(speeds.mean()), 1 - _SPREAD)  # a declared point is usually better than one at random
-        covariance = _SPREAD**2 * self._correlation([*known, *points], known)
-        among, across = covariance[: len(known)], covariance[len(known) :]
-        inverse = np.linalg.inv(among + _NOISE**2 * np.eye(len(known)))
-        means = prior + covariance @ inverse @ (speeds - prior)
-        lead = means[len(known) :] - means[: len(known)].max()
-        doubt = np.sqrt(np.maximum(_SPREAD**2 - (across @ inverse * across).sum(axis=1), 1e-12))
-        z = lead / doubt
-        chance = np.array([0.5 * math.erfc(-each / math.sqrt(2)) for each in z])
-        return lead * chance + doubt * np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+    def _from_pool(self) -> list[Point]:
+        return self._new(self._pool if len(self._pool) <= _ANYWHERE else self._rng.choices(self._pool, k=_ANYWHERE))
 
-    def _correlation(self, rows: Sequence[Point], columns: Sequence[Point]) -> np.ndarray:
-        """Numbers are as far apart as their ranks, and other values are equal or not. `rows` begins with `columns`."""
-        distance = np.zeros((len(rows), len(columns)))
-        for choices, values in zip(self._space.choices.values(), zip(*rows, strict=True), strict=True):
-            levels = list(dict.fromkeys([*choices, *values]))
-            ordered = are_numbers(levels)
-            rank = {value: index for index, value in enumerate(sorted(levels) if ordered else levels)}
-            ranks = np.array([rank[value] for value in values])
-            apart = abs(ranks[:, None] - ranks[: len(columns)])
-            distance += apart / max(len(levels) - 1, 2) if ordered else 0.5 * (apart > 0)
-        return np.exp(-_ROUGHNESS * distance / math.sqrt(len(self._space.choices)))
+    def _near(self, centre: Point) -> Iterator[Point]:
+        rng = self._rng
+        for index, values in enumerate(self._choices):
+            for value in values if len(values) <= _MOST_VALUES else _some_values(values, centre[index], rng):
+                yield (*centre[:index], value, *centre[index + 1 :])
+        # Values that constraints tie together can only be changed together, as another allowed point has them.
+        for other in rng.choices(self._pool, k=_BLENDS) if self._pool else ():
+            share = rng.uniform(0.1, 0.6)
+            yield tuple([b if rng.random() < share else a for a, b in zip(centre, other, strict=True)])
+
+    def _draw(self, checks: int) -> list[Point]:
+        """At random, and where that finds few, by searches that each stop at their first point."""
+        drawn = zip(*(self._rng.choices(values, k=checks) for values in self._choices), strict=True)
+        found = list(filter(self._space.allows, drawn))
+        if len(found) * 16 < checks:
+            left = 4 * checks
+            while left > 0:
+                for point in itertools.islice(self._space.search(self._rng), min(left, checks)):
+                    left -= 1
+                    if point:
+                        found.append(point)
+                        break
+                left -= len(self._choices)
+        return found
+
+    def _visit(self, steps: int) -> list[Point]:
+        visited = list(itertools.islice(self._unvisited, steps))
+        self._whole = len(visited) < steps
+        return list(filter(None, visited))
 
 
-class Tuner:
-    """For a candidate's declared space. Tell it the candidate's own fitness first, then ask and tell in turn."""
-
-    def __init__(self, source: str, rng: random.Random) -> None:
-        self._template = template = read_template(source)
-        self._points = PointTuner(template.space, rng) if template else None
-        self.size = template.space.size if template else 0  # before constraints
-        if template and self._points:
-            self._points.skip(template.point)
-
-    def next(self) -> tuple[str, str] | None:
-        """A note on how it differs from the declared point, and a source. None when there is no new allowed point."""
-        point = self._points.next() if self._points else None
-        return self._template.at(point) if self._template and point else None
-
-    def observe(self, source: str, fitness: float | None) -> None:
-        """None is a failure. A source that declares another space is ignored."""
-        if self._template and self._points and (point := self._template.point_of(source)):
-            self._points.observe(point, fitness)
+def _some_values(values: Sequence[object], current: object, rng: random.Random) -> list[object]:
+    """Those listed beside the current one, and a few from anywhere."""
+    at, reach = values.index(current) if current in values else 0, _MOST_VALUES // 4
+    return [*values[max(at - reach, 0) : at + reach + 1], *rng.sample(values, _MOST_VALUES // 2)]

@@ -5,8 +5,8 @@ import statistics
 
 import pytest
 
+from evolve.tuner import Tuner
 from mutators.parameters import mutate_parameters, read_template
-from mutators.tuning import Tuner
 
 SIZES = [1, 2, 4, 8, 16, 32, 64]
 SOURCE = f"""\
