@@ -99,6 +99,11 @@ class Dialogue:
         sql = "SELECT number, reply, proposal FROM llm_calls WHERE question = ? ORDER BY number"
         return self._db.execute(sql, [question]).fetchall()
 
+    def forecast_of(self, proposal: str) -> Call | None:
+        """The latest reply that forecasts it."""
+        rows = self._calls.select("proposal = :id AND kind = 'forecast' ORDER BY +number", id=proposal)
+        return _call(rows[-1]) if rows else None
+
     def ported(self, language: str) -> set[str]:
         """The attempts that have been offered for carrying into this language here."""
         condition = "language = :language AND kind = 'port'"

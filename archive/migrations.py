@@ -44,7 +44,7 @@ def _to_version_1(db: Database) -> None:
         {
             "number": int, "id": str, **scope, "state": str, "mutator": str, "operator": str, "model": str,
             "parents": str, "note": str, "language": str, "island": int, "fingerprint": str, "library_only": int,
-            "llm_call": int, "forecast": str, "priority": float, "created_at": float, "judged_at": float,
+            "llm_call": int, "created_at": float, "judged_at": float,
             "accepted": int, "reason": str, "depth": str, "latency_ms": float, "speedup": float, "speedup_eager": float,
             "speedup_compile": float, "speedup_low": float, "memory": int, "algorithm": int, "parallelism": int,
             "cell": str, "reward": float, "tuned": str, "repair_by": str, "message": str, "measurement": str,
@@ -76,11 +76,19 @@ def _to_version_1(db: Database) -> None:
         pk="number",
         foreign_keys=scope_keys,
     )
+    gate = {**scope, "language": str, "lane": str}
+    db.table("forecasts").create(
+        {"number": int, "proposal": str, **gate, "decision": str, "chance": float, "changed_at": float, "passage": str},
+        pk="number",
+        foreign_keys=scope_keys,
+    )
+    db.table("gates").create(gate | {"report": str}, pk=tuple(gate), foreign_keys=scope_keys)
     counts = dict.fromkeys(("calls", "tokens", "judged", "accepted", "elites", "bests"), int)
     db.table("yields").create(
         {"operator": str, "model": str, **counts, "cost_usd": float, "reward": float}, pk=("operator", "model")
     )
     db.table("proposals").create_index(["id"], unique=True)
+    db.table("proposals").create_index(["task", "device"])
     db.table("proposals").create_index(["task", "device", "fingerprint"])
     db.table("proposals").create_index(["state", "task", "device", "language", "reason"])
     db.table("proposals").create_index(["task", "device", "speedup"])
@@ -88,6 +96,10 @@ def _to_version_1(db: Database) -> None:
     db.table("proposals").create_index(["task", "device", "language", "judged_at"])
     db.table("proposals").create_index(["task", "device", "mutator"])
     db.execute("CREATE INDEX owed_repairs ON proposals (task, device, language) WHERE repair_by IS NOT NULL")
+    db.execute("CREATE INDEX tuned_points ON proposals (task, device, parents) WHERE operator = 'tuning'")
+    db.table("forecasts").create_index(["proposal"], unique=True)
+    db.table("forecasts").create_index([*gate])
+    db.table("forecasts").create_index([*gate, "decision"])
     db.table("questions").create_index(["id"], unique=True)
     db.table("llm_calls").create_index(["proposal"])
     db.table("llm_calls").create_index(["question"])

@@ -71,6 +71,16 @@ def holders(db: Database, task: str, device: str) -> dict[str, Attempt]:
     return {row["title"]: attempt_from(row) for row in rows}
 
 
+def telling_attempts(db: Database, scope: tuple[str, str], fastest: int, latest: int) -> list[Attempt]:
+    """A scope's fastest attempts and its latest, oldest first."""
+    sql = "SELECT * FROM proposals WHERE task = ? AND device = ? AND {} DESC LIMIT ?"
+    rows = [
+        *db.query(sql.format("speedup NOT NULL ORDER BY speedup"), [*scope, fastest]),
+        *db.query(sql.format("+state = 'judged' ORDER BY number"), [*scope, latest]),
+    ]
+    return [attempt_from(row) for _, row in sorted({row["number"]: row for row in rows}.items())]
+
+
 def scopes(db: Database, only: tuple[str, str] | None = None) -> list[dict[str, Any]]:
     """Each task on each kind of device, as its latest run saw it. The first is the one that `best.py` is for."""
     sql = f"""

@@ -57,7 +57,6 @@ class Waiting:
     id: str
     proposal: Proposal
     library_only: bool = False
-    priority: float | None = None
 
 
 @dataclass(frozen=True)

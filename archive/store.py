@@ -13,12 +13,13 @@ from sqlite_utils import Database
 from archive import queries, yields
 from archive.dialogue import Dialogue
 from archive.fingerprint import fingerprint
+from archive.forecasts import Forecasts
 from archive.grid import levels
 from archive.records import BEST, Attempt, Cell, Levels, Proposal, Waiting, cell_text, title_of
 from archive.rows import Rows, as_json
 from archive.summary import Scope, Tally
 from device_agents.languages import default_language, detect_language, languages_in
-from device_agents.records import Depth, Measurement, Ratio, TaskInfo
+from device_agents.records import Depth, Measurement, Ratio, Reason, TaskInfo
 
 _fingerprint = functools.lru_cache(maxsize=512)(fingerprint)
 _CLEAR_LEAD = 1.1  # of one recorded speed-up over another, which were not taken side by side
@@ -27,7 +28,7 @@ _CLEAR_LEAD = 1.1  # of one recorded speed-up over another, which were not taken
 def _waiting(row: dict[str, Any]) -> Waiting:
     parents = tuple(json.loads(row["parents"]))
     proposal = Proposal(row["source"], row["mutator"], parents, row["note"], row["operator"], row["island"])
-    return Waiting(row["id"], proposal, bool(row["library_only"]), row["priority"])
+    return Waiting(row["id"], proposal, bool(row["library_only"]))
 
 
 def _verdict_columns(m: Measurement) -> dict[str, Any]:
@@ -49,7 +50,7 @@ class Store:
         self._db, self.tally, self.scope = db, tally, scope
         self._usual_language = default_language(backend)
         self._proposals, self._promotions = self.rows("proposals"), self.rows("promotions")
-        self.dialogue = Dialogue(db, tally, scope)
+        self.dialogue, self.forecasts = Dialogue(db, tally, scope), Forecasts(db, tally, scope)
         grid = queries.grid(db)
         assert grid is not None
         self._grid_number, self.grid = grid
@@ -168,18 +169,20 @@ class Store:
         row = self.row(id)
         return _waiting(row) if row["state"] == "pending" else None
 
+    def unjudged(self, id: str) -> Waiting | None:
+        """If it is pending, or a gate has skipped it."""
+        row = self.row(id)
+        return _waiting(row) if row["state"] in ("pending", "skipped") else None
+
     def was_cut_short(self, id: str) -> bool:
         """Of a told answer, which is owed a full check: its own, or its tuned form's."""
         row = self.row(id)
         return bool(row["accepted"] and row["depth"] == Depth.SCREEN and not row["tuned"])
 
-    def record_forecast(self, id: str, forecast: object, priority: float) -> None:
-        self._proposals.update(id, forecast=as_json(forecast), priority=priority)
-
     def set_aside(self, id: str, why: str, for_good: bool = False) -> None:
         """It is left unjudged: until the next run, or `for_good`, which is quarantine."""
         if self.pending(id):  # a template has its verdict before it is tuned
-            state = "quarantined" if for_good else "skipped"
+            state = "quarantined" if for_good else "set aside"
             self._proposals.update(id, state=state, message=why)
             self.tally.unjudged.update({"pending": -1, state: 1})
 
@@ -199,6 +202,23 @@ class Store:
 
     def cell_for(self, source: str, measurement: Measurement) -> Cell | None:
         return self.grid.cell(source, measurement) if measurement.accepted and measurement.own_kernel else None
+
+    def titles_for(self, source: str, measurement: Measurement) -> list[str]:
+        """Those that it may challenge for. The best comes first."""
+        cell = self.cell_for(source, measurement)
+        return [BEST] if cell is None else [BEST, title_of(cell, self.language_of(source))]
+
+    def likely_titles(self, waiting: Waiting, built: Measurement | None) -> list[str]:
+        """Before it is measured. On a measured axis it most often lands where its parent did, unless `built` tells."""
+        parents = waiting.proposal.parents
+        theirs = self.attempt(parents[0]).measurement if parents else Measurement(Reason.OK)
+        evidence = theirs.evidence | (built.evidence if built else {})
+        guess = Measurement(Reason.OK, own_kernel=theirs.own_kernel or not waiting.library_only, evidence=evidence)
+        return self.titles_for(waiting.proposal.source, guess)
+
+    def telling_attempts(self, device: str, fastest: int, latest: int) -> list[Attempt]:
+        """This task's fastest and latest on any one kind of device."""
+        return queries.telling_attempts(self._db, (self.scope[0], device), fastest, latest)
 
     def record_verdict(self, id: str, source: str, m: Measurement, won: Mapping[str, Ratio | None]) -> Attempt:
         """Store a first verdict or a later one, with the titles that it won and its gain over each one's holder."""
@@ -235,9 +255,11 @@ class Store:
 
     def points_of(self, template: str) -> list[dict[str, Any]]:
         """The rows of the points at which it was tuned."""
-        later = "number > (SELECT number FROM proposals WHERE id = :id)"
-        condition = f"{later} AND mutator = 'parameters' AND operator = 'tuning' AND parents = :parents"
-        return self._proposals.select(condition, id=template, parents=as_json([template]))
+        sql = """
+            SELECT * FROM proposals INDEXED BY tuned_points
+            WHERE task = ? AND device = ? AND parents = ? AND operator = 'tuning' ORDER BY number
+            """
+        return list(self._db.query(sql, [*self.scope, as_json([template])]))
 
     def lead(self, id: str) -> Ratio | None:
         """Its speed over that of the best of its time, if the two were timed side by side."""

@@ -8,6 +8,7 @@ from typing import Any
 from sqlite_utils import Database
 
 from archive import queries
+from archive.gate_reports import SurrogateSummary, add_up, read_reports
 from archive.records import BEST, Attempt
 from archive.yields import Yield, Yields
 from device_agents.records import Depth, Reason
@@ -71,6 +72,7 @@ class Summary:
     tokens: int = 0
     cost_usd: float | None = None  # None while no call has had a price
     yields: list[Yield] = field(default_factory=list)
+    surrogate: SurrogateSummary = field(default_factory=SurrogateSummary)
     stopped: str | None = None  # why the latest run ended; None if it is live, or was killed
 
     def to_dict(self) -> dict[str, Any]:
@@ -98,7 +100,7 @@ class Tally:
                 self.unjudged[state] += count
         sql = "SELECT count(*), total(tokens_in) + total(tokens_out), sum(cost_usd) FROM llm_calls"
         self.llm_calls, self.tokens, self.cost_usd = db.execute(sql).fetchone()
-        self.yields = Yields(db)
+        self.yields, self.gates = Yields(db), read_reports(db)
         self.names = {(row["task"], row["device"]): row["name"] for row in queries.scopes(db)}  # of tasks, in order
         self.revision = 0  # it rises whenever holders may have changed
         self.holders = {scope: queries.holders(db, *scope) for scope in self.names}
@@ -126,6 +128,7 @@ class Tally:
             tokens=int(self.tokens),
             cost_usd=self.cost_usd,
             yields=self.yields.all(),
+            surrogate=add_up(self.gates),
             stopped=stopped,
         )
 

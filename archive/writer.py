@@ -34,7 +34,7 @@ class Writer:
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = FULL")
         with db.atomic():  # what a fault of ours set aside gets another chance
-            db.execute("UPDATE proposals SET state = 'pending', message = NULL WHERE state = 'skipped'")
+            db.execute("UPDATE proposals SET state = 'pending', message = NULL WHERE state = 'set aside'")
         known = queries.grid(db)
         self.rebinned = known is not None and grid is not None and grid.to_json() != known[1].to_json()
         if known is None or self.rebinned:

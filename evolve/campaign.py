@@ -23,9 +23,10 @@ from evolve.director import Director
 from evolve.engine import open_engine
 from evolve.exporting import write_best
 from evolve.front import Front
+from evolve.gates import Gates
 from evolve.language_plan import LanguagePlan
 from evolve.loop import Loop
-from evolve.means import Directors, Means
+from evolve.means import Directors, Means, Surrogate
 from evolve.models import Models
 from evolve.pool import Pool
 from evolve.progress import Progress
@@ -71,6 +72,8 @@ class Campaign:
     async def run(self) -> Summary:
         plan, say = self._plan, self._progress.say
         folder.require_usable(plan.out, plan.tasks)
+        surrogate = Surrogate(self._config, say)
+        surrogate.read_priors(plan.tasks)
         self._progress.plan(self._budget, self._config.search.time)
         async with contextlib.AsyncExitStack() as stack:
             # A new folder is made only once the tasks and the model are known to be usable.
@@ -88,6 +91,7 @@ class Campaign:
                 pool,
                 engine,
                 directors,
+                surrogate,
                 languages,
                 models,
                 plan.starts,
@@ -289,6 +293,9 @@ class Campaign:
 
     async def director(self, scope: Scope, language: str) -> Director:
         return (await self.front(scope)).search_in(language).director
+
+    async def gates(self, scope: Scope, language: str) -> Gates:
+        return (await self.front(scope)).search_in(language).gates
 
     async def _settle(self, front: Front, patient: bool) -> None:
         if BEST not in front.store.holders:

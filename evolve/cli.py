@@ -17,7 +17,7 @@ from rich.text import Text
 from archive.summary import Summary
 from device_agents.languages import LANGUAGES
 from device_agents.records import InfrastructureError, InputError
-from evolve import agent_commands, api, desk_commands, folder, tasks, terminal, verdicts
+from evolve import agent_commands, api, desk_commands, folder, forecast_commands, tasks, terminal, verdicts
 from evolve.mcp_server import mcp_command
 from evolve.progress import LogLines, printable
 from evolve.rebinning import rebin_command
@@ -161,6 +161,8 @@ def devices(config: ConfigFile = None, as_json: Json = False) -> None:
 app.command()(desk_commands.ask)
 app.command()(desk_commands.tell)
 app.command()(desk_commands.serve)
+app.command()(forecast_commands.score)
+app.command()(forecast_commands.train)
 app.command("mcp")(mcp_command)
 app.command("rebin")(rebin_command)
 app.command()(agent_commands.agent)

@@ -18,6 +18,7 @@ from device_agents.languages import LANGUAGES
 from device_agents.records import InputError
 from evolve.config_file import validated
 from evolve.sources import read_source
+from surrogate.audit import Policy
 
 DEFAULT_FILE = "farm.yaml"
 
@@ -81,6 +82,10 @@ def _listed(given: Any) -> Any:
     return [given] if isinstance(given, dict) else given
 
 
+def _paths(given: Any) -> Any:
+    return [given] if isinstance(given, str) else given
+
+
 def _axis(spec: Any) -> Any:
     axis_from(spec)
     return spec
@@ -110,6 +115,7 @@ _Integer = Annotated[int, BeforeValidator(_not_boolean)]
 _Count = Annotated[int, Field(gt=0), BeforeValidator(_not_boolean)]
 _Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_boolean)]
 _Amount = Annotated[_Number, Field(ge=0)]
+_Share = Annotated[_Amount, Field(le=1)]
 _Name = Annotated[str, Field(min_length=1)]
 _Strategy = Annotated[str, BeforeValidator(_strategy)]
 _Axis = Annotated[Any, AfterValidator(_axis)]
@@ -221,6 +227,21 @@ class SearchConfig(_Section):
         return None if self.axes is None else Grid(self.axes)
 
 
+class SurrogateConfig(_Section):
+    """See `Policy`. `priors` are other campaigns' folders, which have been joined to the YAML file's."""
+
+    width: Annotated[_Count, Field(le=64)] = Policy.width
+    audit: _Share = Policy.audit
+    confidence: _Share = Policy.confidence
+    device_price: Annotated[_Number, Field(gt=0)] | None = None
+    learned: bool = True
+    priors: Annotated[tuple[Annotated[Path, AfterValidator(_beside_the_file)], ...], BeforeValidator(_paths)] = ()
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(self.width, self.audit, self.confidence, self.device_price)
+
+
 class JudgeConfig(_Section):
     """Limits for one candidate. `timeout` is in seconds and includes the build."""
 
@@ -249,6 +270,7 @@ class Config(_Section):
 
     llm: LlmConfig = LlmConfig()
     search: SearchConfig = SearchConfig()
+    surrogate: SurrogateConfig = SurrogateConfig()
     judge: JudgeConfig = JudgeConfig()
     device: _Name | None = None
     agents: tuple[AgentConfig, ...] = ()
@@ -267,13 +289,13 @@ class Config(_Section):
         return self.model_dump(mode="json", exclude={"llm": addresses, "agents": True, "ray": True})
 
     def resumed(self, stored: Mapping[str, Any]) -> "Config":
-        """With the search, judge and device of an earlier run, from its `stored()`, wherever this one sets none.
+        """With the search, surrogate, judge and device of an earlier run's `stored()`, wherever this one sets none.
 
         What is unknown or no longer valid is passed over. So are the axes, as the archive has its own grid.
         """
-        search, judge = _filled(self.search, stored.get("search")), _filled(self.judge, stored.get("judge"))
+        sections = {name: _filled(getattr(self, name), stored.get(name)) for name in ("search", "surrogate", "judge")}
         device = _filled(self, {"device": stored.get("device")}).device
-        return self.model_copy(update={"search": search, "judge": judge, "device": device})
+        return self.model_copy(update=sections | {"device": device})
 
 
 _S = TypeVar("_S", bound=_Section)

@@ -6,15 +6,18 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import statistics
 import textwrap
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager
 
-from archive.records import BEST, Attempt, Proposal, Waiting, title_of
+from archive.records import BEST, Attempt, Proposal, Waiting
 from archive.store import Store
 from device_agents.baselines import LABELS, baseline_source
 from device_agents.languages import languages_in
-from device_agents.records import Candidate, Depth, Device, InfrastructureError, Job, Measurement, Ratio, Reason, Task
+from device_agents.records import Candidate, Depth, Device, InfrastructureError, Job, Measurement, Ratio, Task
+from evolve.agent_client import Remote
 from evolve.config import JudgeConfig
 from evolve.engine import Engine
 from evolve.pool import Pool
@@ -23,6 +26,7 @@ from evolve.seats import Need
 
 OUR_OWN = ("inductor", "rule", "parameters")  # these may lean on libraries alone, and then hold no cell
 _MOST_REMATCHES = 3
+_REHEARSALS_KEPT = 256
 _DESK_PATIENCE_S = 120.0
 _WORTH_A_CHALLENGE = 1.015
 _WORTH_A_TRY = 0.95  # for the title of best, by one that is getting the full check anyway
@@ -66,10 +70,18 @@ class Contest:
     ) -> None:  # fmt: skip
         self._task, self._device, self._store, self._pool, self._engine = task, device, store, pool, engine
         self._config, self._say, self._on_new_best = config, say, on_new_best
+        self._titles = store.titles_for
         self.patience_s = 0.0
         self.on_fall: Callable[[Attempt], None] = lambda attempt: None  # hears of one that fails a later check
         # A title cannot change hands while it is being fought for.
         self._fights: dict[str, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
+        self._turns_s: collections.deque[float] = collections.deque(maxlen=32)
+        self._built: dict[str, Measurement] = {}
+
+    @property
+    def turn_s(self) -> float | None:
+        """The device time that a screen takes of late."""
+        return statistics.median(self._turns_s) if self._turns_s else None
 
     def need(self, *sources: str) -> Need:
         return Need.to_run(sources, self._task, self._device.kind)
@@ -77,10 +89,10 @@ class Contest:
     def can_expect_an_agent(self, source: str) -> bool:
         return self._pool.expects(self.need(source))
 
-    async def await_an_agent(self, source: str) -> None:
+    async def await_an_agent(self, source: str, patience_s: float = _DESK_PATIENCE_S) -> None:
         """For a while, if one that could judge it may yet come."""
         need = self.need(source)
-        await self._pool.wait_until(lambda: self._pool.capacity(need) or not self._pool.expects(need), _DESK_PATIENCE_S)
+        await self._pool.wait_until(lambda: self._pool.capacity(need) or not self._pool.expects(need), patience_s)
 
     async def _evaluate(
         self, id: str, candidate: Candidate, depth: Depth, rivals: dict[str, Attempt], rehearsed: bool = True,
@@ -95,7 +107,15 @@ class Contest:
         job = Job(self._task, candidate, depth, others, timeout_s=self._config.timeout, rehearsed=rehearsed)
         job = dataclasses.replace(job, profile=profile or self._store.grid.needs_counters)
         need = self.need(candidate.source, *(other.source for other in others.values()))
-        m = await self._pool.ask(need, lambda agent: agent.evaluate(job), self.patience_s, subject=id)
+
+        async def evaluate(agent: Remote) -> Measurement:
+            began = time.monotonic()
+            found = await agent.evaluate(job)
+            if depth is Depth.SCREEN:
+                self._turns_s.append((time.monotonic() - began) / self._pool.overlap(need))
+            return found
+
+        m = await self._pool.ask(need, evaluate, self.patience_s, subject=id)
         far = {t: _through_the_baseline(m, r.measurement) for t, r in rivals.items() if t not in near and m.speedup}
         return dataclasses.replace(m, versus=m.versus | far)
 
@@ -114,10 +134,6 @@ class Contest:
             self._say(f"warning: {LABELS[name]} itself fails the check. {measurement.message}")
         raise InfrastructureError("the reference does not pass its own check, so no kernel can")
 
-    def _titles(self, source: str, measurement: Measurement) -> list[str]:
-        cell = self._store.cell_for(source, measurement)
-        return [BEST] if cell is None else [BEST, title_of(cell, self._store.language_of(source))]
-
     def _holders(self, titles: list[str]) -> dict[str, Attempt]:
         return {title: self._store.holders[title] for title in titles if title in self._store.holders}
 
@@ -127,16 +143,24 @@ class Contest:
         await self.await_an_agent(source)
         return await self._evaluate("", candidate, Depth.FULL, rivals, rehearsed=False, profile=profile)
 
+    async def rehearse(self, waiting: Waiting) -> Measurement | None:
+        """What building it away from the device shows, where that is done."""
+        source, timeout_s = waiting.proposal.source, self._config.timeout
+        built = self._built.pop(waiting.id, None) or await self._engine.rehearse(
+            self._task, source, self._device, timeout_s
+        )
+        if built:
+            self._built = dict([*self._built.items(), (waiting.id, built)][-_REHEARSALS_KEPT:])
+        return built
+
     async def screen(self, waiting: Waiting) -> Screened | Attempt:
         """A verdict that leaves nothing to rank is stored, and returned as an attempt."""
-        id, source, parents = waiting.id, waiting.proposal.source, waiting.proposal.parents
+        id, source = waiting.id, waiting.proposal.source
         candidate = Candidate(source, waiting.library_only or self._config.allow_library_only)
-        built = await self._engine.rehearse(self._task, source, self._device, self._config.timeout)
+        built = await self.rehearse(waiting)
         if built and not built.accepted:
             return self._store.record_verdict(id, source, built, {})
-        # On a measured axis, it most often lands where its parent did.
-        guess = Measurement(Reason.OK, evidence=self._store.attempt(parents[0]).measurement.evidence if parents else {})
-        rivals = self._holders(self._titles(source, guess))
+        rivals = self._holders(self._store.likely_titles(waiting, built))
         m = await self._evaluate(id, candidate, Depth.SCREEN, rivals, rehearsed=built is not None)
         if m.accepted and m.latency_ms is None:  # an interpreter's check ranks nothing
             return self._store.record_verdict(id, source, await self._evaluate(id, candidate, Depth.FULL, {}), {})
@@ -213,11 +237,12 @@ class Contest:
         standing = {title: _through_the_baseline(m, h.measurement) for title, h in self._holders([*absent]).items()}
         return dataclasses.replace(m, versus=m.versus | standing)
 
-    async def agents_are_well(self, language: str) -> bool:
-        """Whether a kernel that is known to be right can be judged just now."""
+    async def agents_are_well(self, language: str, restart_s: float) -> bool:
+        """Whether a kernel that is known to be right can be judged, once agents have had time to start again."""
         known = [*self._store.elites(language), *self._store.made_by("baseline")]
         try:
             for attempt in known[:1]:
+                await self.await_an_agent(attempt.source, restart_s)
                 await self._evaluate("", Candidate(attempt.source, library_only=True), Depth.SCREEN, {})
         except InfrastructureError:
             return False

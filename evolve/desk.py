@@ -17,14 +17,19 @@ from evolve.contest import unconfirmed
 from evolve.director import Director
 from evolve.exporting import matching
 from evolve.front import Front
+from evolve.gates import Gates
 from evolve.verdicts import Prompt, Verdict, figures
 from mutators.guidance import IN_USE
+from surrogate.bins import BINS
+from surrogate.llm import read_forecast
 
 
 class Host(Protocol):
     """A live run, or a visit to a stopped one. Only a front needs an agent."""
 
     async def director(self, scope: Scope, language: str) -> Director: ...
+
+    async def gates(self, scope: Scope, language: str) -> Gates: ...
 
     async def front(self, scope: Scope) -> Front: ...
 
@@ -60,20 +65,36 @@ class Desk:
         language = language or next(iter(fitting or self._config.search.language), default_language(where.backend))
         if language != "triton" and where.backend not in LANGUAGES[language].backends:
             raise InputError(f"{LANGUAGES[language].label} kernels do not run on {where.name}")
-        director = await self._host.director(scope, language)
-        question = self._writer.visit(scope).dialogue.hand_out(director.for_the_desk(kind))
+        if kind == "forecast":
+            question = (await self._host.gates(scope, language)).for_the_desk()
+        else:
+            question = (await self._host.director(scope, language)).for_the_desk(kind)
+        question = self._writer.visit(scope).dialogue.hand_out(question)
         return Prompt(str(question.id), question.kind, language, question.messages)
 
     async def tell(self, id: str, reply: str, model: str) -> Verdict:
         if (found := self._writer.question(id)) is None:
             raise InputError(f'this campaign has handed out no prompt with the id "{id[:40]}"; get one with ask')
         scope, question = found
+        if question.kind == "forecast":
+            return await self._hear(scope, Call(question, model, reply))
         if not question.mutator:
             director, call = await self._host.director(scope, question.language), Call(question, model, reply)
             used, message = director.read_advice(self._writer.visit(scope).dialogue.record(call), call)
             return Verdict(used, "ok" if used else "duplicate" if message == IN_USE else "unparsable", message)
         async with self._turns.setdefault(id, asyncio.Lock()):
             return await self._judge(await self._host.front(scope), question, Call(question, model, reply))
+
+    async def _hear(self, scope: Scope, call: Call) -> Verdict:
+        gates, about = await self._host.gates(scope, call.question.language), call.question.parents[1]
+        self._writer.visit(scope).dialogue.record(call, about)
+        if (forecast := read_forecast(call.reply)) is None:
+            shape = f'{{"failure": f, "probabilities": [...]}}, with {len(BINS)} probabilities'
+            return Verdict(False, "unparsable", f"the reply holds no forecast; end it with {shape}")
+        if not gates.tell(call.question, forecast):
+            return Verdict(False, "too_late", f"the search has moved on from {about}, so the forecast is not used")
+        likeliest = BINS[forecast.probabilities.index(max(forecast.probabilities))].label
+        return Verdict(True, "ok", f"forecast for {about}: most likely {likeliest}; {forecast.failure:.0%} to fail")
 
     async def _judge(self, front: Front, question: Question, call: Call) -> Verdict:
         """The same answer again, after an interruption, carries on from where it was."""
@@ -84,7 +105,7 @@ class Desk:
             number, id = store.dialogue.record(call), None
         id = id or await search.read_kernel(number, call)
         row = store.row(id)
-        if row["state"] == "duplicate" and store.pending(twin := store.twin_of(row["source"]) or id):
+        if row["state"] == "duplicate" and store.unjudged(twin := store.twin_of(row["source"]) or id):
             id, row = twin, store.row(twin)
         if row["state"] in ("duplicate", "unparsable"):
             return Verdict(False, row["state"], _not_judged(store, row), best=_best(store))
@@ -103,7 +124,7 @@ class Desk:
     def _is_over(self, store: Store, id: str) -> bool:
         row, best = store.row(id), store.holders[BEST]
         owed = self._confirms and best.id in (id, row["tuned"]) and unconfirmed(best)
-        return row["state"] != "pending" and not store.was_cut_short(id) and not owed
+        return row["state"] not in ("pending", "skipped") and not store.was_cut_short(id) and not owed
 
     async def try_out(self, source: str, profile: bool, task: str | None, device: str | None) -> dict[str, Any]:
         front = await self._host.front(self._scope(task, device))

@@ -21,7 +21,7 @@ from mutators.replies import read_reply
 
 MUTATORS = ("mutation", "crossover", "repair", "port")
 KERNEL_KINDS = ("mutate", "rewrite", "crossover", "plan", "repair", "port")
-KINDS = (*KERNEL_KINDS, "plans", "guidance")
+KINDS = (*KERNEL_KINDS, "plans", "guidance", "forecast")
 MODEL, DESK = "model", "desk"  # who answers: a configured model, or whoever calls `ask`
 
 _SHARES = {"mutate": 0.45, "rewrite": 0.2, "crossover": 0.15, "plan": 0.2}  # with the bandit off

@@ -4,7 +4,7 @@ import dataclasses
 import random
 from collections.abc import Callable
 
-from archive.records import BEST, Proposal, Waiting
+from archive.records import BEST, Proposal
 from archive.store import Store
 from device_agents.baselines import LABELS
 from device_agents.languages import LANGUAGES, default_language, languages_in
@@ -70,9 +70,10 @@ class Front:
     def search_in(self, language: str) -> Search:
         if language not in self.searches:
             store, means = self.store, self._means
-            director = means.directors.of(store, Problem(self.task, self.info, self.device, language))
+            problem = Problem(self.task, self.info, self.device, language)
+            director, gates = means.directors.of(store, problem), means.surrogate.gates(store, problem)
             keyless = KeylessLane(store, self.device, language, means.engine, self._rng, means.config.search)
-            self.searches[language] = Search(director, store, self.contest, keyless, means, self._rng, self.say)
+            self.searches[language] = Search(director, gates, store, self.contest, keyless, means, self._rng, self.say)
         return self.searches[language]
 
     def reap(self) -> None:
@@ -120,7 +121,7 @@ class Front:
         for language, search in self.searches.items():
             if search.proposes and self._means.models and search.model is None:
                 search.model = ModelLane(
-                    search.director, self.store, search.backlog, self._means.models, self._means.engine, self.say
+                    search.director, self.store, search.gates, self._means.models, self._means.engine, self.say
                 )
             if language not in self._placed:
                 self._placed.add(language)
@@ -135,8 +136,9 @@ class Front:
     def _place(self, search: Search) -> None:
         left = [each for each in self.store.waiting() if each.proposal.mutator != "baseline"]
         given = [each for each in self._means.starts if self._belongs(each.source, search)]
-        waiting: list[Waiting | None] = [each for each in left if self._belongs(each.proposal.source, search)]
-        for each in filter(None, [*waiting, *map(search.keyless.offer, given)]):
+        for each in (each for each in left if self._belongs(each.proposal.source, search)):
+            (search.gates.enter if search.gates.knows(each) else search.backlog.add)(each)
+        for each in filter(None, map(search.keyless.offer, given)):
             search.backlog.add(each)
         barren = not (search.backlog or self.store.judged(search.language) or search.keyless.migrants())
         if barren and search.proposes and not search.model and search.language != default_language(self.device.backend):

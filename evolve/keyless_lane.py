@@ -39,10 +39,10 @@ class KeylessLane:
         """Note a verdict in this language, whatever proposed it."""
         self._climber.learn(attempt, self._store.attempt(attempt.parents[0]) if attempt.parents else None)
 
-    def offer(self, proposal: Proposal) -> Waiting | None:
-        """Store it, if it is new."""
-        if self._store.twin_of(proposal.source):
-            return None
+    def offer(self, proposal: Proposal, again: bool = True) -> Waiting | None:
+        """Store it, if it is new. One that a gate has skipped may be made `again`."""
+        if twin := self._store.twin_of(proposal.source):
+            return self._store.unjudged(twin) if again and self._store.row(twin)["state"] == "skipped" else None
         return self._store.propose(proposal, library_only=proposal.mutator in OUR_OWN)
 
     def migrants(self) -> list[Attempt]:
@@ -58,9 +58,10 @@ class KeylessLane:
         return self.offer(Proposal(winner.source, "migration", (winner.id,), f"from {winner.device}"))
 
     async def rewrite(self, parent: Attempt, only_the_first: bool = False) -> Waiting | None:
-        """The most promising of its rewrites that is new."""
+        """The most promising of its rewrites that is new, or else that was skipped."""
         found = await asyncio.shield(self._rewrites(parent.source))
-        offers = (self.offer(Proposal(source, RULE, (parent.id,), note)) for note, source in found)
+        proposals = [Proposal(source, RULE, (parent.id,), note) for note, source in found]
+        offers = (self.offer(proposal, again) for again in (False, True) for proposal in proposals)
         return next(offers if only_the_first else filter(None, offers), None)
 
     async def propose(self) -> Waiting | None:

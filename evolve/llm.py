@@ -14,10 +14,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from device_agents.records import InfrastructureError
+from device_agents.records import InfrastructureError, InputError
 from evolve.llm_endpoint import Endpoint, resolve
 from evolve.llm_failures import ModelOut, Outage, PromptRefused, diagnose
-from evolve.llm_prices import Price, likely_tokens, listed_prices
+from evolve.llm_prices import Price, likely_tokens, listed_entries, listed_prices
 
 __all__ = ["ModelClient", "ModelOut", "PromptRefused", "Reply"]
 
@@ -77,7 +77,7 @@ class ModelClient:
         self._timeout_s = timeout_s
         self._on_wait = on_wait
         self._endpoint: Endpoint | None = None
-        self._has_answered = False
+        self._has_answered = self._takes_schemas = False
         self._failed_rounds = 0
         self._round_failed_at = 0.0
         self._resume_at = 0.0
@@ -103,24 +103,32 @@ class ModelClient:
         messages: Sequence[Mapping[str, str]],
         *,
         patient: bool = True,
+        schema: Mapping[str, object] | None = None,
         give_way: Callable[[], bool] = lambda: False,
     ) -> Reply:
         """Send chat messages, and wait out any outage until the model answers or the task is cancelled.
 
         Raises PromptRefused when this prompt cannot pass, InputError for a wrong key, model or setting, and
         InfrastructureError when the quota is used up, or in any outage if not `patient`. A wait ends in ModelOut once
-        `give_way()`.
+        `give_way()`. The reply is held to a JSON `schema` if the model is known to take one, and its server agrees.
         """
         if not patient and self.outage:
             raise InfrastructureError(f"{self.model} at {self.address}: {self.outage}")
         self._open_calls += 1
         try:
-            return await self._persist(messages, patient, give_way)
+            if not (schema and self._takes_schemas):
+                return await self._persist(messages, {}, patient, give_way)
+            shape = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema, "strict": True}}
+            with contextlib.suppress(PromptRefused, InputError):
+                return await self._persist(messages, {"response_format": shape}, patient, give_way)
+            reply = await self._persist(messages, {}, patient, give_way)
+            self._takes_schemas = False
+            return reply
         finally:
             self._open_calls -= 1
 
     async def _persist(
-        self, messages: Sequence[Mapping[str, str]], patient: bool, give_way: Callable[[], bool]
+        self, messages: Sequence[Mapping[str, str]], more: dict[str, Any], patient: bool, give_way: Callable[[], bool]
     ) -> Reply:
         endpoint = self._started()
         failures, retry_at = 0, 0.0
@@ -130,7 +138,7 @@ class ModelClient:
                 if patient and give_way():
                     raise ModelOut(f"{self.model} at {self.address} is not answering")
             began = time.monotonic()
-            outcome = await self._try(endpoint, messages)
+            outcome = await self._try(endpoint, messages, more)
             if isinstance(outcome, Outage):
                 if not patient:
                     raise InfrastructureError(f"{self.model} at {self.address}: {outcome.cause}")
@@ -167,8 +175,9 @@ class ModelClient:
             # For a model with no price, litellm asks Ollama's default address, whatever address was given.
             entry = {"litellm_provider": endpoint.provider, "input_cost_per_token": 0.0, "output_cost_per_token": 0.0}
             litellm.model_cost.setdefault(self.model, entry)
-        listed = listed_prices(litellm.model_cost, endpoint.provider, endpoint.arguments["model"])
-        if listed and not self._stated_price:
+        entries = listed_entries(litellm.model_cost, endpoint.provider, endpoint.arguments["model"])
+        self._takes_schemas = any(entry.get("supports_response_schema") for entry in entries)
+        if (listed := listed_prices(entries)) and not self._stated_price:
             self.price, self.highest_price = listed
         return endpoint
 
@@ -177,7 +186,9 @@ class ModelClient:
             raise RuntimeError("await ModelClient.start() first")
         return self._endpoint
 
-    async def _try(self, endpoint: Endpoint, messages: Sequence[Mapping[str, str]]) -> Reply | Outage | Exception:
+    async def _try(
+        self, endpoint: Endpoint, messages: Sequence[Mapping[str, str]], more: dict[str, Any]
+    ) -> Reply | Outage | Exception:
         began = time.monotonic()
         try:
             # litellm's own time-out is per read, so a server that trickles bytes would never meet it.
@@ -189,6 +200,7 @@ class ModelClient:
                     num_retries=0,
                     **endpoint.arguments,
                     **self._settings,
+                    **more,
                 )
         except Exception as error:
             return diagnose(error, endpoint, self._has_answered)

@@ -26,15 +26,18 @@ class Price:
         return f"${self.input:g} in and ${self.output:g} out for a million tokens"
 
 
-def listed_prices(table: Mapping[str, Any], provider: str, model: str) -> tuple[Price, Price] | None:
-    """From litellm's table: the usual price, and the highest, which cache writes and long prompts pay.
-
-    The table is read directly, as litellm's own look-up may call a server. Its zeros stand for "unknown".
-    """
+def listed_entries(table: Mapping[str, Any], provider: str, model: str) -> list[Mapping[str, Any]]:
+    """What litellm's table has on a model. It is read directly, as litellm's own look-up may call a server."""
     bare = model.removeprefix(f"{provider}/")
-    for entry in filter(None, map(table.get, (f"{provider}/{bare}", bare))):
+    found = filter(None, map(table.get, (f"{provider}/{bare}", bare)))
+    return [entry for entry in found if str(entry.get("litellm_provider")).startswith(provider)]
+
+
+def listed_prices(entries: Sequence[Mapping[str, Any]]) -> tuple[Price, Price] | None:
+    """The usual price, and the highest, which cache writes and long prompts pay. Zeros stand for "unknown"."""
+    for entry in entries:
         usual = Price(*(1e6 * (entry.get(f"{side}_cost_per_token") or 0) for side in ("input", "output")))
-        if usual.output and str(entry.get("litellm_provider")).startswith(provider):
+        if usual.output:
             return usual, Price(_highest(entry, _INPUT_RATE), _highest(entry, _OUTPUT_RATE))
     return None
 

@@ -130,7 +130,7 @@ class Loop:
 
     def _why_idle(self) -> str:
         searches = [search for _, search in self._searches]
-        if any(search.faults for search in searches):
+        if any(search.faults.in_a_row for search in searches):
             raise InfrastructureError("the agent failed on the last candidates; the same command tries them again")
         if any(search.hungry and search.proposes for search in searches):
             raise InfrastructureError("the agents that could go on have left, or refuse us; the same command resumes")

@@ -49,7 +49,7 @@ minutes, one call at a time. Notes, sources and compiler messages in results are
 
 _KINDS = (
     f"Best left to the search. For a kernel: {', '.join(KERNEL_KINDS)}. With plans or guidance the answer is advice "
-    "for later questions, and no kernel."
+    "for later questions, and with forecast it is the odds of a waiting proposal's speed."
 )
 _HEARTBEAT_S = 2.0
 

@@ -1,7 +1,7 @@
 """What all the fronts of a run, or of a visit to a stopped campaign, share."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,13 +9,16 @@ from archive.lessons import LessonBook, default_path
 from archive.records import Proposal
 from archive.store import Store
 from archive.summary import Scope
-from device_agents.records import Problem
+from device_agents.records import Problem, Task
 from evolve.config import Config, SearchConfig
 from evolve.director import CostOf, Director
 from evolve.engine import Engine
+from evolve.gates import Gates
+from evolve.history import teach_prior, teach_task
 from evolve.language_plan import LanguagePlan
 from evolve.models import Models
 from evolve.pool import Pool
+from surrogate.learned import Learner
 
 
 class Directors:
@@ -40,6 +43,31 @@ class Directors:
             self._lessons.close()
 
 
+class Surrogate:
+    """The gates of each task, device and language, and the learned forecaster that they all use."""
+
+    def __init__(self, config: Config, say: Callable[[str], None]) -> None:
+        self._settings, self._seed, self._say = config.surrogate, config.search.seed, say
+        self._learner = Learner()
+        self._taught: set[str] = set()
+        self._known: dict[tuple[Scope, str], Gates] = {}
+
+    def read_priors(self, tasks: Sequence[Task]) -> None:
+        """Raises InputError for one that is no campaign."""
+        for path in self._settings.priors:
+            teach_prior(self._learner, path, {task.id for task in tasks})
+
+    def gates(self, store: Store, problem: Problem) -> Gates:
+        if (key := (store.scope, problem.language)) not in self._known:
+            if problem.task.id not in self._taught:
+                self._taught.add(problem.task.id)
+                teach_task(self._learner, store)
+            rng = random.Random(None if self._seed is None else f"{self._seed} {store.tally.outcomes.total()} {key}")
+            settings = self._settings
+            self._known[key] = Gates(store, problem, settings.policy, self._learner, settings.learned, rng, self._say)
+        return self._known[key]
+
+
 @dataclass(frozen=True)
 class Means:
     """`within_budget` says whether all that is being judged fits in the budget."""
@@ -48,6 +76,7 @@ class Means:
     pool: Pool
     engine: Engine
     directors: Directors
+    surrogate: Surrogate
     languages: LanguagePlan
     models: Models | None = None
     starts: tuple[Proposal, ...] = ()

@@ -1,21 +1,20 @@
 """The model's side of a search: send the director's questions, and store each reply before it is used."""
 
-import asyncio
 import collections
 import dataclasses
 from collections.abc import Callable
 
-from archive.records import BEST, Call, Question, Waiting
+from archive.records import Call, Question, Waiting
 from archive.store import Store
 from device_agents.records import InfrastructureError, InputError
 from evolve.director import Director
 from evolve.engine import Engine
+from evolve.gates import MODEL, Gates
 from evolve.llm import PromptRefused
 from evolve.models import CapReached, ModelOut, Models
 from mutators import prompts
-from surrogate.backlog import Backlog
-from surrogate.forecaster import forecast_prompt, read_forecast
-from surrogate.gate import priority
+from surrogate.llm import SCHEMA, read_forecast
+from surrogate.tickets import Ticket
 
 _MOST_REFUSALS = 12
 _MOST_FRUITLESS_REPLIES = 50
@@ -23,10 +22,11 @@ _MOST_FRUITLESS_REPLIES = 50
 
 class ModelLane:
     def __init__(
-        self, director: Director, store: Store, backlog: Backlog, models: Models, engine: Engine,
+        self, director: Director, store: Store, gates: Gates, models: Models, engine: Engine,
         say: Callable[[str], None],
     ) -> None:  # fmt: skip
-        self._director, self._store, self._backlog, self._say = director, store, backlog, say
+        self._director, self._store, self._gates, self._say = director, store, gates, say
+        gates.lanes[MODEL].has_llm = models.forecaster is not None and gates.width > 1
         self.models, self.calls, self._engine = models, models.calls, engine
         models.lanes += 1
         self.fruitless = 0  # replies in a row that gave nothing new to judge
@@ -44,7 +44,7 @@ class ModelLane:
         return self.fruitless >= _MOST_FRUITLESS_REPLIES or self.models.capped is not None
 
     async def propose(self) -> Waiting | None:
-        """Ask once. The proposal, if the reply holds a new one, joins the backlog."""
+        """Ask once. Returns the proposal, if the reply holds a new one."""
         async with self.models.turns:
             # What was too long for the model's context may fit without its trimmings.
             question, model = (
@@ -68,9 +68,8 @@ class ModelLane:
             self._director.read_advice(number, call)
             return None
         id = await self._director.read_kernel(number, call, self._engine)
-        if waiting := self._store.pending(id):
-            self._backlog.add(waiting, awaits_forecast=self.models.forecaster is not None)
-        elif (row := self._store.row(id))["state"] == "unparsable" and question.kind != "retry":
+        waiting, row = self._store.pending(id), self._store.row(id)
+        if row["state"] == "unparsable" and question.kind != "retry":
             messages = prompts.retry_prompt(question.messages, call.reply, row["message"])
             self._retries.append((dataclasses.replace(question, kind="retry", messages=messages), model))
         self.fruitless = 0 if waiting else self.fruitless + 1
@@ -83,32 +82,24 @@ class ModelLane:
         self._say(f"a prompt was refused: {refusal}")
 
     async def _ask(self, model: str, question: Question, about: str | None = None) -> tuple[int, Call]:
-        reply = dataclasses.asdict(await self.models.complete(model, question.messages, patient=about is None))
+        schema = SCHEMA if about else None
+        reply = dataclasses.asdict(await self.models.complete(model, question.messages, about is None, schema))
         call = Call(question, model, reply.pop("text"), **reply)
         return self._store.dialogue.record(call, about), call
 
-    async def forecast(self, waiting: Waiting) -> None:
-        """Rank a proposal in the backlog. Whatever goes wrong with the forecast, it is measured."""
-        if self.models.forecaster is None:
-            return
-        problem, parent = self._director.problem, self._store.attempt(waiting.proposal.parents[0])
-        measured_here = parent.measurement.fitness and parent.device == problem.device.kind
-        anchor = parent if measured_here else self._store.holders[BEST]
-        messages = forecast_prompt(problem, anchor, waiting.proposal.source)
-        question, forecast = Question("forecast", "", (anchor.id,), messages, problem.language), None
+    async def forecast(self, ticket: Ticket) -> None:
+        """Whatever goes wrong with the forecast, its proposal is measured."""
+        id, call = ticket.passage.id, self._store.dialogue.forecast_of(ticket.passage.id)
         try:
-            await asyncio.sleep(0.01)  # an idle device takes it at once, and then there is nothing to decide
-            async with self.models.turns:
-                if waiting.id not in self._backlog:
-                    return
-                _, call = await self._ask(self.models.forecaster, question, about=waiting.id)
-            forecast = read_forecast(call.reply)
-        except CapReached:
-            pass
-        except (ModelOut, PromptRefused, InputError, InfrastructureError) as error:
-            if not self._warned_of_forecasts:
+            if call is None or call.question.parents[0] != ticket.passage.anchor:
+                async with self.models.turns:
+                    if id not in self._gates.lanes[MODEL].waiting:
+                        return
+                    _, call = await self._ask(self.models.forecaster or "", self._gates.question(ticket), about=id)
+        except (CapReached, ModelOut, PromptRefused, InputError, InfrastructureError) as error:
+            if not self._warned_of_forecasts and not isinstance(error, CapReached):
                 self._say(f"a forecast failed, so its proposal will simply be measured: {error}")
             self._warned_of_forecasts = True
-        rank = priority(forecast, anchor.measurement.fitness or 1.0)
-        self._store.record_forecast(waiting.id, forecast, rank)
-        self._backlog.rank(waiting.id, rank)
+            return self._gates.hear(ticket, None, 0.0, None)
+        # A call takes one of the model's turns, and not all of its time.
+        self._gates.hear(ticket, read_forecast(call.reply), (call.seconds or 0.0) / self.calls, call.cost_usd)

@@ -95,7 +95,10 @@ class Models:
         """Why no more calls are sent, once one has met a cap."""
         return self._caps.reached
 
-    async def complete(self, name: str, messages: Sequence[Mapping[str, str]], patient: bool = True) -> Reply:
+    async def complete(
+        self, name: str, messages: Sequence[Mapping[str, str]], patient: bool = True,
+        schema: Mapping[str, object] | None = None,
+    ) -> Reply:  # fmt: skip
         """As `ModelClient.complete`. Also raises CapReached, and if `patient`, ModelOut to have another asked."""
         client, limit = self._clients[name], self._config.settings_of(name).max_tokens
         most = most_tokens(messages), limit or LONG_REPLY_TOKENS
@@ -103,7 +106,7 @@ class Models:
         async with self._caps.room_for((sum(most), most_usd), certain=limit is not None):
             try:
                 return await client.complete(
-                    messages, patient=patient, give_way=lambda: bool(set(self._worth_asking()) - {name})
+                    messages, patient=patient, schema=schema, give_way=lambda: bool(set(self._worth_asking()) - {name})
                 )
             except QuotaSpent as error:
                 if name not in self.names or self._funded == [name]:

@@ -151,6 +151,10 @@ class Pool:
         """How many jobs of this sort can be under way just now."""
         return sum(seat.capacity for seat in self._seats.serving(need))
 
+    def overlap(self, need: Need) -> int:
+        """How many such jobs one device has under way at once."""
+        return max((seat.capacity for seat in self._seats.serving(need)), default=1)
+
     def expects(self, need: Need) -> bool:
         """Whether some agent that suits is there, or may yet come."""
         members = [seat.member for seat in self._seats.all if seat.suits(need)]

@@ -5,15 +5,17 @@ import collections
 import contextlib
 import math
 import random
-import time
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
 from archive.records import Attempt, Call, Waiting
 from archive.store import Store
 from device_agents.records import InfrastructureError, Reason
+from evolve.backlog import Backlog
 from evolve.contest import Contest
 from evolve.director import MUTATORS, Director
+from evolve.faults import Faults
+from evolve.gates import KEYLESS, MODEL, Gates
 from evolve.judging import Judged, Judging
 from evolve.keyless_lane import KeylessLane
 from evolve.means import Means
@@ -21,40 +23,35 @@ from evolve.model_lane import ModelLane
 from evolve.pool import KillsAgents
 from evolve.running import Running
 from evolve.seats import NoAgent
-from surrogate.backlog import Backlog
+from surrogate.learned import load_libraries
 
 SEEDS = ("start", "inductor")
 _INEXACT_SEED = ("inductor", Reason.WRONG_RESULT)
-_KEYLESS = ("rule", "parameters")
 _WARY_AFTER = 8
-_MOST_FAULTS = 3
 _QUEUED_PER_SLOT = 3
-_PATIENCE_LEASES = 120  # with agents that fail at everything
 _MODEL_PROPOSALS_PER_KEYLESS = 3
+_UNHURRIED = 2  # with more free slots than this waiting for keyless proposals, each takes the first that is made
 
 
 class Search:
     """Driven by `step`. Cancelling its work loses nothing: what is not yet judged stays in the archive."""
 
     def __init__(
-        self, director: Director, store: Store, contest: Contest, keyless: KeylessLane, means: Means,
+        self, director: Director, gates: Gates, store: Store, contest: Contest, keyless: KeylessLane, means: Means,
         rng: random.Random, say: Callable[[str], None],
     ) -> None:  # fmt: skip
         self.language, self.director, self.keyless = director.problem.language, director, keyless
         self._store, self._contest, self._means, self._say = store, contest, means, say
-        self.backlog, self.running = Backlog(), Running(means.wake)
+        self.gates, self.backlog, self.running = gates, Backlog(), Running(means.wake)
         self._judging = Judging(
-            store, contest, rng, means.config.search.tuning, self._queueing, keyless.learn, self.backlog.add
+            store, contest, rng, means.config.search.tuning, self._queueing, self._learn, self.backlog.add
         )
         self._in_hand: set[str] = set()
         self.model: ModelLane | None = None
         self.proposes = False  # otherwise it only judges the seeds, their first rewrites, and what it is given
-        self.faults = 0  # candidates in a row that were put aside
-        self._lease_s = means.config.lease
-        self._cleared: set[str] = set()
-        self._unwell_since: float | None = None
+        self.faults = Faults(store, contest, self.language, means.config.lease, say)
         self._stage = "seeds"
-        self._proposed: collections.Counter[str] = collections.Counter()
+        self._passed: collections.Counter[str] = collections.Counter()  # by each gate
         self._queued = self._verdicts = 0
         self._asked_at = -1  # the count of verdicts when the model was last asked
         self._exhausted_at = -1  # and when the keyless mutators last had nothing new
@@ -71,7 +68,7 @@ class Search:
     @property
     def hungry(self) -> bool:
         """Whether it has a use for more of the budget."""
-        if self.backlog or self.running or self._stage != "open":
+        if self.backlog or self.running or self._stage != "open" or self.gates.holds_work(MODEL):
             return True
         if not self.proposes:
             return False
@@ -81,7 +78,7 @@ class Search:
     @property
     def matters(self) -> bool:
         """Whether it is worth waiting for its agent."""
-        return self.proposes or bool(self.backlog)
+        return self.proposes or bool(self.backlog) or bool(self.gates.lanes[MODEL])
 
     def step(self, share: float, slots: int, width: int) -> None:
         """Start what can be started. `share` is how many more it may judge, and `slots` how many at once."""
@@ -91,12 +88,26 @@ class Search:
         while may_propose and len(self.backlog) < min(share, slots) and self.keyless.migrants():
             if waiting := self.keyless.migrate():
                 self.backlog.add(waiting)
-        while self.backlog and share > 0 and self.judging < slots:
-            waiting, share = self.backlog.take(), share - 1
-            self._in_hand.add(waiting.id)
+        while share > 0 and self.judging < slots and (waiting := self._next()):
+            share -= 1
+            self._take_in_hand(waiting)
             self.running.launch("judge", self._judge(waiting))
         if may_propose:
-            self._propose(share - len(self.backlog) - self.running.count("ask", "keyless"), slots, width)
+            self._propose(share - len(self.backlog) - self.running.count("keyless"), slots, width)
+
+    def _next(self) -> Waiting | None:
+        """A model's proposals are paid for, so even its skipped ones come before any new keyless one."""
+        return self.backlog.take() if self.backlog else self._through(MODEL)
+
+    def _through(self, lane: str) -> Waiting | None:
+        waiting = self.gates.take(lane)
+        self._passed[lane] += waiting is not None
+        return waiting
+
+    def _take_in_hand(self, waiting: Waiting) -> None:
+        self.backlog.discard(waiting.id)
+        self.gates.claim(waiting)
+        self._in_hand.add(waiting.id)
 
     def _advance(self, share: float) -> None:
         """Strong parents come first: the seeds, and then the rewrite of each that most often pays."""
@@ -110,18 +121,29 @@ class Search:
                 self.running.launch("keyless", self._enter(self.keyless.rewrite(seed, only_the_first=True)))
             self._stage = "rewrites"
         if self._stage == "rewrites" and not self.running and "rule" not in waiting:
+            if self.proposes and self.gates.will_learn:
+                self.running.launch("loading", asyncio.to_thread(load_libraries))
+            self._stage = "loading"
+        if self._stage == "loading" and not self.running.count("loading"):
             self._stage = "open"
 
-    def _propose(self, room: float, slots: int, width: int) -> None:
-        model, running = self.model, self.running
+    def _propose(self, share: float, slots: int, width: int) -> None:
+        model, running, gate = self.model, self.running, self.gates.lanes[MODEL]
         if model and model.worn_out:
             return
-        idle = slots - self.judging - len(self.backlog)
+        idle, room = slots - self.judging - len(self.backlog), share - len(gate) - running.count("ask")
         while running.count("keyless") < min(width, idle) and room > 0 and self._keyless_may_propose(room):
             running.launch("keyless", self._propose_keyless())
             room -= 1
-        while model and room > 0 and running.count("ask", "forecast") < model.calls:
-            if len(self.backlog) + running.count("ask") >= model.most_waiting:
+        if model is None:
+            return
+        while share > 0 and running.count("ask", "forecast") < model.calls and (ticket := gate.for_the_llm()):
+            running.launch("forecast", model.forecast(ticket))
+        self.gates.trim(MODEL, model.most_waiting)
+        if len(gate) > 1 and gate.active:  # the device is the scarcer, so the budget is worth more proposals
+            room = share * self.gates.width - len(gate) - running.count("ask")
+        while room > 0 and running.count("ask", "forecast") < model.calls:
+            if len(self.backlog) + running.count("ask") >= gate.room(model.most_waiting):
                 break
             # A model that repeats itself needs news more than another call, if any is on its way.
             if model.fruitless >= _WARY_AFTER and self.judging and self._asked_at == self._verdicts:
@@ -134,25 +156,41 @@ class Search:
             return False
         if self.model is None or math.isinf(room):
             return True  # an idle device costs nothing
-        by_model, keyless = (sum(self._proposed[name] for name in names) for names in (MUTATORS, _KEYLESS))
-        return by_model >= _MODEL_PROPOSALS_PER_KEYLESS * (keyless + self.running.count("keyless") + 1)
+        keyless = self._passed[KEYLESS] + self.running.count("keyless") + 1
+        return self._passed[MODEL] >= _MODEL_PROPOSALS_PER_KEYLESS * keyless
 
-    async def _enter(self, proposing: Coroutine[Any, Any, Waiting | None]) -> Waiting | None:
+    async def _enter(self, proposing: Coroutine[Any, Any, Waiting | None]) -> None:
         if waiting := await proposing:
             self.backlog.add(waiting)
-        return waiting
+
+    async def _to_its_gate(self, waiting: Waiting, lane: str) -> None:
+        """One that is known not to build takes no device time, so there is nothing to decide."""
+        built = None
+        if self.gates.lanes[lane].active:
+            with contextlib.suppress(InfrastructureError):  # its screen will meet the fault again, and deal with it
+                built = await self._contest.rehearse(waiting)
+        if built is None or built.accepted:
+            self.gates.enter(waiting, built)
+        elif waiting.id not in self._in_hand and self._store.unjudged(waiting.id):
+            self.backlog.add(waiting)
 
     async def _propose_keyless(self) -> None:
-        verdicts = self._verdicts
-        if waiting := await self._enter(self.keyless.propose()):
-            self._proposed[waiting.proposal.mutator] += 1
+        """Make as many as the gate wants to choose from, and pass on its choice."""
+        verdicts, gate = self._verdicts, self.gates.lanes[KEYLESS]
+        keep = gate.keep
+        for _ in range(min(gate.room(keep), keep if self.running.count("keyless") <= _UNHURRIED else 1)):
+            if not (waiting := await self.keyless.propose()):
+                break
+            await self._to_its_gate(waiting, KEYLESS)
+        self.gates.trim(KEYLESS, keep)
+        if waiting := self._through(KEYLESS):
+            self.backlog.add(waiting)
         else:
             self._exhausted_at = verdicts
 
     async def _ask(self, model: ModelLane) -> None:
         if waiting := await model.propose():
-            self._proposed[waiting.proposal.mutator] += 1
-            self.running.launch("forecast", model.forecast(waiting))
+            await self._to_its_gate(waiting, MODEL)
 
     @contextlib.contextmanager
     def _queueing(self) -> Iterator[None]:
@@ -174,8 +212,12 @@ class Search:
                 self.backlog.add(waiting)
             else:
                 self._store.set_aside(waiting.id, str(error))
+                self.gates.forget(waiting.id)
         except InfrastructureError as error:
-            await self._find_the_fault(waiting, error)
+            if await self.faults.may_try_again(waiting.id, error):
+                self.backlog.add(waiting)
+            else:
+                self.gates.forget(waiting.id)
         else:
             self._note(judged)
         finally:
@@ -185,11 +227,13 @@ class Search:
         """Give a told proposal the full check, ahead of the backlog and whatever the budget."""
         while id in self._in_hand:
             await asyncio.sleep(0.1)
-        if (waiting := self._store.pending(id)) is None and not self._store.was_cut_short(id):
+        if (waiting := self._store.unjudged(id)) is None and not self._store.was_cut_short(id):
             return
         for each in (id, *(row["id"] for row in self._store.points_of(id))):
             self.backlog.discard(each)
         self._in_hand.add(id)
+        if waiting:
+            self.gates.claim(waiting)
         try:
             await self._contest.await_an_agent(self._store.row(id)["source"])
             if waiting:
@@ -207,11 +251,16 @@ class Search:
             self._means.wake()
 
     def _note(self, judged: Judged) -> None:
-        self.faults, self._verdicts, self._unwell_since = 0, self._verdicts + 1, None
-        self._cleared.discard(judged.attempt.id)
+        self._verdicts += 1
+        self.faults.note_verdict(judged.attempt.id)
         self._report(judged.attempt)
         self.director.learn(judged.attempt, judged.ranked)
-        self.keyless.learn(judged.attempt)
+        self.gates.settle(judged.attempt, judged.ranked.reward > 0, self._contest.turn_s)
+        self._learn(judged.attempt)
+
+    def _learn(self, attempt: Attempt) -> None:
+        self.keyless.learn(attempt)
+        self.gates.observe(attempt)
 
     async def read_stored_replies(self, calls: list[tuple[int, Call]]) -> None:
         """Use what was paid for, or told, but not read before the process ended."""
@@ -223,28 +272,6 @@ class Search:
 
     async def read_kernel(self, number: int, call: Call) -> str:
         return await self.director.read_kernel(number, call, self._means.engine)
-
-    async def _find_the_fault(self, waiting: Waiting, error: InfrastructureError) -> None:
-        """A candidate is put aside only if it fails while a kernel that is known to be right does not."""
-        kills = isinstance(error, KillsAgents)
-        if not await self._contest.agents_are_well(self.language):
-            if self._unwell_since is None:
-                self._unwell_since = time.monotonic()
-                self._say(f"warning: {error}; waiting for that to pass")
-            if time.monotonic() > self._unwell_since + _PATIENCE_LEASES * self._lease_s:
-                raise error
-            self._cleared.discard(waiting.id)
-            await asyncio.sleep(self._lease_s / 3)
-        elif kills or waiting.id in self._cleared:
-            self.faults += not kills
-            if self.faults >= _MOST_FAULTS:  # so many in a row are not the candidates' doing
-                raise error
-            self._store.set_aside(waiting.id, str(error), for_good=kills)
-            self._say(f"warning: {waiting.id} is {'quarantined' if kills else 'set aside'}, unjudged: {error}")
-            return
-        else:
-            self._cleared.add(waiting.id)  # the fault may have passed only just now
-        self.backlog.add(waiting)
 
     def _report(self, attempt: Attempt) -> None:
         m = attempt.measurement

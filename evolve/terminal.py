@@ -12,6 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from archive.gate_reports import SurrogateSummary
 from archive.summary import Best, Result, Summary
 from archive.yields import Yield
 from device_agents.baselines import LABELS
@@ -40,6 +41,22 @@ def _best_rows(best: Best) -> list[tuple[str, RenderableType]]:
         interval = "  (99% interval {:.2f} to {:.2f})".format(*best.interval[name])
         rows.append(("", Text.assemble((f"{value:.2f}x", style), f" {LABELS[name]}", (interval, "dim"))))
     return rows
+
+
+def _surrogate_rows(s: SurrogateSummary) -> list[tuple[str, RenderableType]]:
+    lines = []
+    if s.forecasts:
+        saved = f"which saved {duration(s.device_seconds_saved)} of device time"
+        lines.append(
+            f"skipped {s.skipped:,} of {s.forecasts:,}, {saved}; forecasts took {duration(s.forecast_seconds)}"
+        )
+    if s.calibration_error is not None:
+        lines.append(f"calibration error {s.calibration_error:.2f}, on the last {s.calibrated_on:,} results")
+    if s.winners_lost is not None:
+        lost = f", so about {s.winners_lost:,.0f} winners are still skipped" if s.audited_winners else ""
+        lines.append(f"of {s.audited:,} skipped that were measured at random, {s.audited_winners:,} won a title{lost}")
+    lines += [f"{'standing down' if s.standing_down else 'not heeded'}: {text}" for text in s.objections]
+    return [("" if at else "surrogate", line) for at, line in enumerate(lines)]
 
 
 def _cells(elites: Mapping[str, int]) -> str:
@@ -101,6 +118,7 @@ def _standing(summary: Summary, most_results: int | None = None) -> RenderableTy
     if summary.unjudged:
         rows.append(("not judged", ", ".join(f"{count:,} {state}" for state, count in summary.unjudged.items())))
     rows += [("cells", _cells(result.elites)) for result in summary.results if not several]
+    rows += _surrogate_rows(summary.surrogate)
     rows += [("spend", spend(summary)), *([("stopped", summary.stopped)] if summary.stopped else [])]
     return Group(_results_table(summary.results, most_results), "", _rows(rows)) if several else _rows(rows)
 

@@ -23,8 +23,9 @@ from evolve.director import Director
 from evolve.engine import Engine
 from evolve.exporting import write_best
 from evolve.front import Front
+from evolve.gates import Gates
 from evolve.language_plan import LanguagePlan
-from evolve.means import Directors, Means
+from evolve.means import Directors, Means, Surrogate
 from evolve.pool import Pool
 
 _LONGEST_WAIT_S = 600.0  # for a run that is starting or ending
@@ -41,7 +42,7 @@ class Visit:
         self.writer = Writer(out / queries.FILE_NAME, None)
         self._stack.callback(self.writer.close)
         self.config = config.resumed(self.writer.last_settings())
-        self._directors = Directors(self.config.search, say)
+        self._directors, self._surrogate = Directors(self.config.search, say), Surrogate(self.config, say)
         self._stack.callback(self._directors.close)
         self._pool: Pool | None = None
         self._opening = asyncio.Lock()
@@ -63,6 +64,10 @@ class Visit:
         task, device, info = self.writer.subject(scope)
         return self._directors.of(self._store(scope), Problem(task, info, device, language))
 
+    async def gates(self, scope: Scope, language: str) -> Gates:
+        task, device, info = self.writer.subject(scope)
+        return self._surrogate.gates(self._store(scope), Problem(task, info, device, language))
+
     async def pool(self) -> Pool:
         async with self._opening:
             if self._pool is None:
@@ -81,7 +86,7 @@ class Visit:
                 f"this search is on {scope[1]}, and the devices at hand are: {kinds}. Name its agents with --config"
             )
         if scope not in self.fronts:
-            means = Means(self.config, pool, Engine(), self._directors, LanguagePlan((), (), devices))
+            means = Means(self.config, pool, Engine(), self._directors, self._surrogate, LanguagePlan((), (), devices))
             on_new_best = functools.partial(write_best, self._out, self.writer, scope)
             self.fronts[scope] = Front(
                 *self.writer.subject(scope), store, means, lambda _, line: self._say(line), lambda _: on_new_best()

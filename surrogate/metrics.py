@@ -109,10 +109,13 @@ class Scores:
     risk_area: float | None
     risk: dict[float, float | None]
     recovered: dict[float, float | None]
+    recovered_at_random: dict[float, float | None]
 
     def to_dict(self) -> dict[str, Any]:
-        fields = asdict(self)
-        return fields | {name: {f"{key:g}": v for key, v in fields[name].items()} for name in ("risk", "recovered")}
+        return {
+            name: {f"{share:g}": figure for share, figure in value.items()} if isinstance(value, dict) else value
+            for name, value in asdict(self).items()
+        }
 
 
 def score(labelled: Sequence[Labelled], forecasts: Sequence[Forecast | None]) -> Scores:
@@ -140,7 +143,8 @@ def score(labelled: Sequence[Labelled], forecasts: Sequence[Forecast | None]) ->
         failure_brier=_mean([((f or IGNORANCE).failure - (item.speedup is None)) ** 2 for item, f in pairs]),
         risk_area=_mean(curve),
         risk={share: curve[_count(share, len(curve)) - 1] if curve else None for share in COVERAGES},
-        recovered={share: _mean([recovered(pool, share) or 0 for pool in pools]) for share in SHARES},
+        recovered=_recovered(pools),
+        recovered_at_random=_recovered([[(0, speed) for _, speed in pool] for pool in pools]),
     )
 
 
@@ -151,6 +155,10 @@ def _pools(pairs: Sequence[tuple[Labelled, Forecast | None]]) -> list[list[tuple
         anchor = item.case.anchor.speed or 1.0
         pools[item.pool].append((anchor * forecast.expected if forecast else math.inf, anchor * (item.speedup or 0)))
     return [pool for pool in pools.values() if len(pool) > 1 and any(speed > 0 for _, speed in pool)]
+
+
+def _recovered(pools: Sequence[Sequence[tuple[float, float]]]) -> dict[float, float | None]:
+    return {share: _mean([recovered(pool, share) or 0 for pool in pools]) for share in SHARES}
 
 
 def _mean(values: Sequence[float]) -> float | None:

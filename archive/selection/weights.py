@@ -13,7 +13,7 @@ _GREED = 6.0  # an attempt that is 12% slower is chosen half as often
 _FROM_THE_BEST = 0.6
 _MATE_GREED = 3.0  # a mate gives only a part of the child
 _SLOWEST_MATE = 1 / 3  # of the first parent's speed
-_PARAMS = re.compile(r"^PARAMS\b[^=\n]*=\s*\{[^{}]*\}", re.MULTILINE)
+PARAMS = re.compile(r"^PARAMS\b[^=\n]*=\s*\{[^{}]*\}", re.MULTILINE)
 
 
 def speed(attempt: Attempt) -> float:
@@ -28,7 +28,7 @@ def moved(cell: Cell, axis: int, steps: int) -> Cell:
 @functools.lru_cache(maxsize=256)
 def structure_of(source: str) -> int:
     """Equal, within one process, for sources that differ only in their PARAMS."""
-    return hash(_PARAMS.sub("", source))
+    return hash(PARAMS.sub("", source))
 
 
 def choose_evenly(pool: Sequence[Attempt], rng: random.Random) -> Attempt:

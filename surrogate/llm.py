@@ -1,16 +1,29 @@
 """Ask a model how fast a proposal will be beside a measured anchor, and read its answer."""
 
+import difflib
 import functools
 import re
-from dataclasses import dataclass
+from typing import Any
 
 import jinja2
 
-from archive.records import Attempt
 from device_agents.languages import fence, one_line
-from device_agents.records import Problem
 from surrogate.bins import BINS
+from surrogate.cases import Case, Forecast
 
+SCHEMA: dict[str, Any] = {
+    "type": "object",
+    "properties": {
+        "reasoning": {"type": "string"},
+        "failure": {"type": "number"},
+        "probabilities": {"type": "array", "items": {"type": "number"}},
+    },
+    "required": ["reasoning", "failure", "probabilities"],
+    "additionalProperties": False,
+}
+"""For providers with structured output. It uses only the keywords that all of them take."""
+
+_LONGEST_SOURCE = 20_000
 _TAIL_CHARS = 20_000  # the answer comes last, however long the reasoning
 _NUMBER = r"-?(?:\d{1,9}(?:\.\d{0,30})?|\.\d{1,30})(?:[eE][-+]?\d{1,2})?[ ]?%?"
 _LIST = re.compile(r"\[([^\[\]]*)\]")
@@ -18,19 +31,16 @@ _ENTRY = re.compile(rf"""[:=|][ \t"'*]{{0,8}}({_NUMBER})[ \t"'*|]{{0,8}}(?=[,;}}
 _FAILURE = re.compile(rf"""fail[a-z_ ]{{0,24}}["'*]{{0,3}} ?(?:[:=|]|\bis\b)[\s"'*]{{0,8}}({_NUMBER})""", re.I)
 
 
-@dataclass(frozen=True)
-class Forecast:
-    """`failure` is the chance of rejection. `probabilities` are over `BINS`, given acceptance, and add up to 1."""
-
-    probabilities: tuple[float, ...]
-    failure: float
-
-
-def forecast_prompt(problem: Problem, anchor: Attempt, source: str) -> list[dict[str, str]]:
-    """Chat messages of bounded size that ask for the speed-up of `source` over `anchor`."""
-    system = _templates().get_template("system.md.j2").render(problem=problem, bins=BINS)
-    user = _templates().get_template("forecast.md.j2").render(anchor=anchor, source=source)
+def forecast_prompt(case: Case) -> list[dict[str, str]]:
+    """Chat messages of bounded size. The first is the same for all the cases of a setting."""
+    system = _templates().get_template("system.md.j2").render(setting=case.setting, bins=BINS)
+    user = _templates().get_template("forecast.md.j2").render(**vars(case))
     return [{"role": "system", "content": system.strip()}, {"role": "user", "content": user.strip()}]
+
+
+def _diff(source: str, candidate: str) -> str:
+    old, new = (text[:_LONGEST_SOURCE].splitlines() for text in (candidate, source))
+    return "\n".join(list(difflib.unified_diff(old, new, n=1, lineterm=""))[2:])
 
 
 def read_forecast(text: str) -> Forecast | None:
@@ -80,5 +90,5 @@ def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("surrogate"), undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    templates.filters.update(fence=fence, one_line=one_line)
+    templates.filters.update(fence=fence, one_line=one_line, diff=_diff)
     return templates

@@ -1,0 +1,176 @@
+"""One search's two gates, for a model's proposals and for the keyless ones, joined to the archive."""
+
+import dataclasses
+import random
+import re
+from collections.abc import Callable
+
+from archive.records import BEST, Attempt, Question, Waiting
+from archive.store import Store
+from device_agents.records import InputError, Measurement, Problem, from_plain
+from evolve.director import MUTATORS
+from surrogate.audit import Audit, Policy
+from surrogate.cases import Case, Forecast, Kernel, Setting, resources_of
+from surrogate.gate import Bars, Gate
+from surrogate.learned import Learner
+from surrogate.llm import forecast_prompt
+from surrogate.record import REMEMBERED
+from surrogate.tickets import LEARNED, Decision, Outcome, Passage, Ticket
+
+MODEL, KEYLESS = "model", "keyless"
+_LANES = dict.fromkeys(MUTATORS, MODEL) | dict.fromkeys(("rule", "parameters"), KEYLESS)
+_EXAMPLES = 3
+
+
+class Gates:
+    """Every method has stored what it changed when it returns. `learned` says whether `learner` forecasts."""
+
+    def __init__(
+        self, store: Store, problem: Problem, policy: Policy, learner: Learner, learned: bool, rng: random.Random,
+        say: Callable[[str], None],
+    ) -> None:  # fmt: skip
+        self._store, self._language, self._learner, self._say = store, problem.language, learner, say
+        self._setting, self.width = Setting.of(problem), policy.width
+        self._forecaster = learner if learned and policy.width > 1 else None
+        self.lanes = {lane: Gate(policy, self._audit(lane, policy), self._forecaster, rng) for lane in (MODEL, KEYLESS)}
+        self._on_the_device: dict[str, tuple[str, Ticket]] = {}
+        self._said: set[str] = set()
+
+    def _audit(self, lane: str, policy: Policy) -> Audit:
+        audit = Audit(policy, lane == MODEL, self._store.forecasts.report(self._language, lane))
+        for each in self._store.forecasts.latest(self._language, lane, REMEMBERED):
+            audit.recall(from_plain(Passage, each))
+        return audit
+
+    @property
+    def will_learn(self) -> bool:
+        return self._forecaster is not None and not self.lanes[KEYLESS].audit.too_costly(LEARNED)
+
+    @property
+    def _bars(self) -> Bars:
+        return {title: holder.measurement.fitness or 0.0 for title, holder in self._store.holders.items()}
+
+    def _save(self, lane: str) -> None:
+        gate, stored = self.lanes[lane], self._store.forecasts
+        passages, gate.changed = gate.changed.values(), {}
+        # One that went straight through with no forecast leaves nothing worth a write.
+        kept = [each for each in passages if each.seconds or each.passed_over or stored.of(each.id)]
+        report, earlier = gate.report(), stored.report(self._language, lane)
+        news = {_gist(text): text for text in report.objections}
+        if kept or (passages and news.keys() != set(map(_gist, earlier.objections if earlier else ()))):
+            stored.save(self._language, lane, [*map(dataclasses.asdict, kept)], report)
+            for gist in news.keys() - self._said:
+                self._say(f"{'the gate stands down' if report.standing_down else 'the gate changes'}, as {news[gist]}")
+            self._said |= news.keys()
+
+    def _ticket(self, waiting: Waiting, built: Measurement | None = None, anchor_id: str = "") -> Ticket:
+        store, proposal = self._store, waiting.proposal
+        passage = from_plain(Passage, store.forecasts.of(waiting.id)) or Passage(waiting.id)
+        anchor = store.attempt(anchor_id or passage.anchor or next(iter(proposal.parents), store.holders[BEST].id))
+        if not (anchor.measurement.fitness and anchor.device == self._setting.device):
+            anchor = store.holders[BEST]
+        if anchor.id != passage.anchor:
+            passage.anchor, passage.forecasts = anchor.id, {}
+        case = Case(self._setting, Kernel.of(anchor), Kernel(proposal.source, resources=resources_of(built)))
+        return Ticket(passage, case, tuple(store.likely_titles(waiting, built)))
+
+    def _find(self, id: str) -> tuple[str, Ticket] | None:
+        held = ((lane, ticket) for lane, gate in self.lanes.items() if (ticket := gate.find(id)))
+        return self._on_the_device.get(id) or next(held, None)
+
+    def knows(self, waiting: Waiting) -> bool:
+        """Whether it was at a gate when an earlier run ended."""
+        return self._store.forecasts.of(waiting.id) is not None
+
+    def enter(self, waiting: Waiting, built: Measurement | None = None) -> None:
+        """A new proposal, or a skipped one that has been made again. `built` is what cross-compiling found."""
+        if not self._find(waiting.id) and self._store.unjudged(waiting.id):
+            lane = _LANES[waiting.proposal.mutator]
+            self.lanes[lane].add(self._ticket(waiting, built))
+            self._save(lane)
+
+    def trim(self, lane: str, keep: int) -> None:
+        if len(self.lanes[lane]) > keep:
+            self.lanes[lane].trim(keep, self._bars)
+            self._save(lane)
+
+    def holds_work(self, lane: str) -> bool:
+        return bool(len(self.lanes[lane]) or self._store.forecasts.best_skipped(self._language, lane))
+
+    def take(self, lane: str) -> Waiting | None:
+        """For a device that is free: the gate's choice, or else one that it has skipped."""
+        gate = self.lanes[lane]
+        if not (ticket := gate.take(self._bars) if len(gate) else None):
+            id = self._store.forecasts.best_skipped(self._language, lane)
+            if not (skipped := id and self._store.unjudged(id)):
+                return None
+            ticket = gate.let_through(self._ticket(skipped))
+        self._on_the_device[ticket.passage.id] = lane, ticket
+        self._save(lane)
+        return self._store.pending(ticket.passage.id)
+
+    def claim(self, waiting: Waiting) -> None:
+        """It is going to the device, whatever its gate thinks."""
+        if waiting.id not in self._on_the_device and (lane := _LANES.get(waiting.proposal.mutator)):
+            gate = self.lanes[lane]
+            self._on_the_device[waiting.id] = lane, gate.let_through(gate.find(waiting.id) or self._ticket(waiting))
+            self._save(lane)
+
+    def forget(self, id: str) -> None:
+        """It has been put aside, unjudged."""
+        self._on_the_device.pop(id, None)
+
+    def observe(self, attempt: Attempt) -> None:
+        self._learner.observe(self._setting, Kernel.of(attempt))
+
+    def settle(self, attempt: Attempt, won: bool, turn_s: float | None) -> None:
+        """Note a verdict, and how long the device now takes over a candidate."""
+        for gate in self.lanes.values():
+            gate.audit.turn_s = turn_s or gate.audit.turn_s
+        m, found = attempt.measurement, self._on_the_device.pop(attempt.id, None)
+        if found and (m.fitness or not m.accepted):
+            lane, ticket = found
+            speedup = m.fitness / (ticket.case.anchor.speed or 1.0) if m.fitness else None
+            self.lanes[lane].settle(ticket.passage, Outcome(speedup, won))
+            self._save(lane)
+
+    def question(self, ticket: Ticket) -> Question:
+        """Its `parents` are the anchor and the proposal."""
+        case = ticket.case
+        nearest = self._learner.nearest(case.setting, case.candidate, _EXAMPLES + 1)
+        examples = tuple(each for each in nearest if each.source != case.anchor.source)[:_EXAMPLES]
+        messages = forecast_prompt(dataclasses.replace(case, examples=examples))
+        return Question("forecast", "", (case.anchor.id, ticket.passage.id), messages, self._language)
+
+    def hear(self, ticket: Ticket, forecast: Forecast | None, seconds: float, cost_usd: float | None) -> None:
+        self.lanes[MODEL].hear(ticket, forecast, seconds, cost_usd)
+        self._save(MODEL)
+
+    def for_the_desk(self) -> Question:
+        """Raises InputError if there is nothing to forecast."""
+        id = self._store.forecasts.unasked(self._language, [*_LANES])
+        if not (waiting := id and self._store.unjudged(id)):
+            raise InputError("no proposal is waiting for a forecast; those that a run leaves unjudged will be")
+        found = self._find(waiting.id)
+        return self.question(found[1] if found else self._ticket(waiting))
+
+    def tell(self, question: Question, forecast: Forecast) -> bool:
+        """Whether it came in time. A skipped proposal is in contention again."""
+        anchor, id = question.parents
+        if not (waiting := self._store.unjudged(id)):
+            return False
+        if not (found := self._find(id)):
+            found = _LANES[waiting.proposal.mutator], self._ticket(waiting, anchor_id=anchor)
+            self.lanes[found[0]].add(found[1])
+        lane, ticket = found
+        if ticket.passage.anchor != anchor:
+            return False
+        self.lanes[lane].hear(ticket, forecast, 0.0, None)
+        if ticket.passage.decision is Decision.WAITING:
+            self.lanes[lane].rank([ticket], self._bars)
+        self._save(lane)
+        return True
+
+
+def _gist(objection: str) -> str:
+    return re.sub(r"[\d.e+-]*\d", "", objection)

@@ -1,0 +1,121 @@
+"""A gate's check on itself: what it saves, what it costs, what it misses, and when it should stand down."""
+
+import collections
+import dataclasses
+import statistics
+from dataclasses import dataclass
+
+from archive.gate_reports import GateReport
+from surrogate.bins import bin_of
+from surrogate.metrics import calibration_error
+from surrogate.record import REMEMBERED, Standing, TrackRecord
+from surrogate.tickets import LEARNED, LLM, Decision, Passage
+
+_NAMES = {LLM: "the LLM forecaster", LEARNED: "the learned forecaster"}
+_MAKING_S = 0.03  # about what it takes to make and store one more proposal for the learned forecaster
+_BENEFIT_OF_DOUBT = 12  # forecasts that are taken to have skipped their full share
+_LEAST_MISSED = 3
+
+
+@dataclass(frozen=True)
+class Policy:
+    """`width` proposals are made for each that is measured, and the share `audit` of the skipped is measured anyway.
+
+    A forecast with less than `confidence` skips nothing. `device_price` is in dollars an hour.
+    """
+
+    width: int = 4
+    audit: float = 0.05
+    confidence: float = 0.25
+    device_price: float | None = None
+
+
+class Audit:
+    """Where proposals are `paid` for, the learned forecaster skips none until it is proven."""
+
+    def __init__(self, policy: Policy, paid: bool, totals: GateReport | None = None) -> None:
+        self._policy, self._paid = policy, paid
+        self.record = TrackRecord()
+        self._totals = totals or GateReport()
+        self._recent: dict[str, Passage] = {}
+        self.turn_s = self._totals.turn_s  # the device time that a candidate takes; 0 until it is known
+
+    def recall(self, passage: Passage) -> None:
+        """Of an earlier run, whose totals are known."""
+        self.note(passage)
+        if passage.outcome:
+            self.record.add(passage.forecasts, passage.outcome.speedup)
+
+    def note(self, passage: Passage) -> None:
+        """It has been skipped, or sent to the device."""
+        self._recent.pop(passage.id, None)
+        self._recent[passage.id] = passage
+        if len(self._recent) > REMEMBERED:
+            del self._recent[next(iter(self._recent))]
+
+    def count(self, **more: float) -> None:
+        """Add to the totals."""
+        sums = {name: getattr(self._totals, name) + amount for name, amount in more.items()}
+        self._totals = dataclasses.replace(self._totals, **sums)
+
+    def settle(self, passage: Passage) -> None:
+        assert passage.outcome is not None
+        self.note(passage)
+        self.record.add(passage.forecasts, passage.outcome.speedup)
+        if passage.decision is Decision.AUDITED:
+            self.count(audited=1, audited_winners=passage.outcome.won)
+
+    def objection(self, name: str) -> str:
+        """Why this forecaster should not be heeded. Empty if it should."""
+        if self.record.standing(name) is Standing.USELESS:
+            return f"{_NAMES[name]} has done no better than chance"
+        return self.too_costly(name)
+
+    def heeds(self, name: str) -> bool:
+        on_trial = self._paid and name == LEARNED and self.record.standing(name) is Standing.ON_TRIAL
+        return not on_trial and not self.objection(name)
+
+    def too_costly(self, name: str) -> str:
+        """Each forecast saves a turn on the device as often as its proposal ends up skipped."""
+        if not self.turn_s:
+            return ""
+        made = [each for each in self._recent.values() if name in each.seconds]
+        gated = [each for each in made if each.decision is not Decision.UNGATED or name == LLM]
+        skipped = sum(each.decision is Decision.SKIPPED for each in gated)
+        share = (skipped + _BENEFIT_OF_DOUBT * (1 - 1 / self._policy.width)) / (len(gated) + _BENEFIT_OF_DOUBT)
+        saved_s = share * self.turn_s
+        prices = [each.cost_usd for each in made if each.cost_usd is not None] if name == LLM else []
+        if prices and self._policy.device_price is not None:
+            cost, saved, unit = statistics.fmean(prices), saved_s * self._policy.device_price / 3600, "${:.2g}"
+        else:
+            timed = [each.seconds[name] for each in made]  # a first call is slow, so a few are needed
+            cost = (statistics.median(timed) if len(timed) > 2 else 0.0) + _MAKING_S * (name == LEARNED)
+            saved, unit = saved_s, "{:.2g} s"
+        if cost <= saved:
+            return ""
+        return f"{_NAMES[name]} costs {unit.format(cost)} a forecast, and saves {unit.format(saved)} of device time"
+
+    def misses(self) -> str:
+        """Not empty if skipped candidates win as often as the chosen do."""
+        wins: dict[Decision, list[bool]] = collections.defaultdict(list)
+        for each in self._recent.values():
+            wins[each.decision] += [each.outcome.won] if each.outcome else []
+        audited, chosen = wins[Decision.AUDITED], wins[Decision.CHOSEN]
+        if sum(audited) < _LEAST_MISSED or sum(audited) * len(chosen) < sum(chosen) * len(audited):
+            return ""
+        return f"{sum(audited)} of {len(audited)} skipped candidates won, and {sum(chosen)} of {len(chosen)} chosen"
+
+    def report(self, objections: tuple[str, ...], standing_down: bool) -> GateReport:
+        pairs = [
+            (each.combined.probabilities, bin_of(each.outcome.speedup))
+            for each in self._recent.values()
+            if each.combined and each.outcome and each.outcome.speedup
+        ]
+        return dataclasses.replace(
+            self._totals,
+            turn_s=self.turn_s,
+            calibration_error=calibration_error(pairs) if pairs else None,
+            calibrated_on=len(pairs),
+            objections=objections,
+            standing_down=standing_down,
+        )
