@@ -1,7 +1,7 @@
 """Campaigns. The names here are the Python interface; the modules below are internal."""
 
 from device_agents.records import InfrastructureError, InputError
-from evolve.api import ask, devices, evaluate, export, run, status, tell
+from evolve.api import ask, devices, evaluate, export, run, status, tell, tune
 from evolve.rebinning import rebin
 
 __all__ = [
@@ -15,4 +15,5 @@ __all__ = [
     "run",
     "status",
     "tell",
+    "tune",
 ]

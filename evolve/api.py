@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from device_agents.embedding import without_loaders
 from device_agents.languages import languages_in, one_line
 from device_agents.languages.targets import target_named
 from device_agents.records import Device, InputError, Measurement, from_plain
-from evolve import visit
+from evolve import tuning, visit
 from evolve.campaign import Campaign, Plan
 from evolve.config import Config, load_config, parse_duration, parse_languages
 from evolve.director import KINDS
@@ -24,12 +24,15 @@ from evolve.evaluation import build_files, judge_files
 from evolve.exporting import export_kernel
 from evolve.pool import Pool
 from evolve.progress import LogLines, Progress
+from evolve.replay import replay as replay_file
 from evolve.sources import MAX_SOURCE_BYTES, read_source
 from evolve.tasks import load_task, load_tasks
+from evolve.traces import Trace
 from evolve.verdicts import Prompt, Verdict
 
 PathLike = str | os.PathLike[str]
 TOLD = "told"  # the author of an answer that names none
+TUNING_BUDGET = 50
 
 
 def _paths(given: PathLike | Sequence[PathLike]) -> list[PathLike]:
@@ -62,6 +65,11 @@ def _languages(given: str | Sequence[str] | None) -> tuple[str, ...]:
         raise InputError(f"--language: {error}") from None
 
 
+def _require_a_count(flag: str, value: int | None) -> None:
+    if value is not None and (not isinstance(value, int) or value < 1):
+        raise InputError(f"--{flag} must be a whole number, at least 1, not {value!r}")
+
+
 def _settings(config: PathLike | None, device: str | None) -> Config:
     return load_config(config).model_copy(update={"device": device} if device else {})
 
@@ -72,8 +80,7 @@ def plan_run(
     set: Mapping[str, object] | None, start: PathLike | Sequence[PathLike], config: PathLike | None,
     max_cost_usd: float | None, max_total_tokens: int | None,
 ) -> Plan:  # fmt: skip
-    if budget is not None and (not isinstance(budget, int) or budget < 1):
-        raise InputError(f"--budget must be a whole number, at least 1, not {budget!r}")
+    _require_a_count("budget", budget)
     for flag, cap in (("max-cost", max_cost_usd), ("max-tokens", max_total_tokens)):
         if cap is not None and (not isinstance(cap, int | float) or not 0 < cap < math.inf):
             raise InputError(f"--{flag} must be a number above zero, not {cap!r}")
@@ -135,6 +142,51 @@ def run(
         max_total_tokens,
     )  # fmt: skip
     return carry_out(plan, Progress() if quiet else LogLines())
+
+
+def traces(
+    task: PathLike | None, candidate: PathLike | None, replay: PathLike | None, prior: PathLike | Sequence[PathLike],
+    budget: int, seed: int | None, repeats: int, out: PathLike | None, time: str | float | None, device: str | None,
+    set: Mapping[str, object] | None, config: PathLike | None, progress: Progress,
+) -> Iterator[Trace | tuning.DeviceTrace]:  # fmt: skip
+    _require_a_count("budget", budget)
+    _require_a_count("repeats", repeats)
+    if replay is not None:
+        given = {"TASK": task or candidate, "--out": out, "--time": time, "--device": device, "--set": set}
+        if unused := [name for name, value in given.items() if value]:
+            raise InputError(f"a replay runs nothing and keeps nothing, so it takes no {' or '.join(unused)}")
+        return replay_file(replay, _paths(prior), budget, seed or 0, repeats)
+    if task is None or candidate is None:
+        raise InputError("tune needs a TASK and a CANDIDATE, or else --replay FILE")
+    settings = _override(_settings(config, device), "search", time=_seconds("time", time), seed=seed)
+    loaded, source = load_task(task, set or {}), without_loaders(read_source(candidate, "candidate"))
+    plan = tuning.plan_tuning(loaded, os.fspath(candidate), source, _paths(prior), budget, settings)
+    return tuning.tune(plan, None if out is None else Path(out).expanduser(), repeats, progress)
+
+
+def tune(
+    task: PathLike | None = None,
+    candidate: PathLike | None = None,
+    *,
+    replay: PathLike | None = None,
+    prior: PathLike | Sequence[PathLike] = (),
+    budget: int = TUNING_BUDGET,
+    seed: int | None = None,
+    repeats: int = 1,
+    out: PathLike | None = None,
+    time: str | float | None = None,
+    device: str | None = None,
+    set: Mapping[str, object] | None = None,
+    config: PathLike | None = None,
+    quiet: bool = False,
+) -> list[Trace | tuning.DeviceTrace]:
+    """Search the parameters that `candidate` declares, on a device, or those of the recorded timings in `replay`.
+
+    There is a result for each repeat and kind of device, with its `trace` and its `best`. Each of their steps has
+    `params` and `time_ms`, which is None for a failure. With `out`, the campaign is kept, and the same call resumes.
+    """
+    progress = Progress() if quiet else LogLines()
+    return [*traces(task, candidate, replay, prior, budget, seed, repeats, out, time, device, set, config, progress)]
 
 
 def evaluate(

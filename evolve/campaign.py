@@ -32,6 +32,7 @@ from evolve.pool import Pool
 from evolve.progress import Progress
 from evolve.running import Running
 from evolve.seats import Need, NoAgent
+from evolve.tuning_lane import Tuning
 
 DEFAULT_BUDGET = 200  # for each task
 _CONFIRMATION_S = 14.0
@@ -49,6 +50,7 @@ class Plan:
     out: Path
     config: Config  # with the flags already applied
     starts: tuple[Proposal, ...] = ()
+    tuning: Tuning | None = None  # if there is one, nothing else is searched
 
 
 class Campaign:
@@ -60,7 +62,7 @@ class Campaign:
         self._ends_at = time.monotonic() + (limits.time or math.inf)
         llm = plan.config.llm
         capped = llm.proposers and (llm.max_cost_usd or llm.max_total_tokens)
-        unbounded = limits.budget is None and limits.time is None and not capped
+        unbounded = limits.budget is None and limits.time is None and not capped and not plan.tuning
         self._budget = DEFAULT_BUDGET * len(plan.tasks) if unbounded else limits.budget
         self._woken = asyncio.Event()
         self._fronts: list[Front] = []
@@ -72,9 +74,9 @@ class Campaign:
     async def run(self) -> Summary:
         plan, say = self._plan, self._progress.say
         folder.require_usable(plan.out, plan.tasks)
-        surrogate = Surrogate(self._config, say)
+        surrogate = Surrogate(self._config, say, gated=not plan.tuning)
         surrogate.read_priors(plan.tasks)
-        self._progress.plan(self._budget, self._config.search.time)
+        self._progress.plan(plan.tuning.budget + 1 if plan.tuning else self._budget, self._config.search.time)
         async with contextlib.AsyncExitStack() as stack:
             # A new folder is made only once the tasks and the model are known to be usable.
             if resumed := (plan.out / queries.FILE_NAME).exists():
@@ -97,6 +99,7 @@ class Campaign:
                 plan.starts,
                 self._woken.set,
                 self._within_budget,
+                plan.tuning,
             )
             described = await self._describe_all()
             if not resumed:
@@ -109,7 +112,8 @@ class Campaign:
 
     async def _start_models(self, stack: contextlib.AsyncExitStack) -> Models | None:
         if not self._config.llm.proposers:
-            self._progress.say(NO_MODEL)
+            if not self._plan.tuning:
+                self._progress.say(NO_MODEL)
             return None
         models = Models(self._config.llm, self._progress.say)
         stack.push_async_callback(models.close)

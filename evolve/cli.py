@@ -21,6 +21,7 @@ from evolve import agent_commands, api, desk_commands, folder, forecast_commands
 from evolve.mcp_server import mcp_command
 from evolve.progress import LogLines, printable
 from evolve.rebinning import rebin_command
+from evolve.tune_command import tune
 
 app = typer.Typer(
     help="Give it a PyTorch operator, get back a faster kernel that is proven right.",
@@ -161,6 +162,7 @@ def devices(config: ConfigFile = None, as_json: Json = False) -> None:
 app.command()(desk_commands.ask)
 app.command()(desk_commands.tell)
 app.command()(desk_commands.serve)
+app.command()(tune)
 app.command()(forecast_commands.score)
 app.command()(forecast_commands.train)
 app.command("mcp")(mcp_command)

@@ -11,11 +11,13 @@ from device_agents.languages import LANGUAGES, default_language, languages_in
 from device_agents.records import Device, Problem, Task, TaskInfo
 from evolve.contest import Contest
 from evolve.keyless_lane import KeylessLane
+from evolve.lane import Lane
 from evolve.means import Means
 from evolve.model_lane import ModelLane
 from evolve.running import Running
 from evolve.search import Search
 from evolve.seats import Need
+from evolve.tuning_lane import TuningLane
 
 
 class Front:
@@ -36,7 +38,8 @@ class Front:
         self.running = Running(means.wake)
         self.failure: Exception | None = None
         self.ready = False  # its baselines have been timed
-        self._seeds: list[Proposal] | None = None  # from TorchInductor, until they are handed to their search
+        # From TorchInductor, until they are handed to their search.
+        self._seeds: list[Proposal] | None = [] if means.tuning else None
         self._placed: set[str] = set()  # the languages whose first proposals have been handed to their search
         seed = means.config.search.seed
         self._rng = random.Random(None if seed is None else f"{seed} {store.tally.outcomes.total()} {self.need}")
@@ -64,7 +67,10 @@ class Front:
         plan = self._means.languages
         devices = [device for _, device in self._means.pool.devices if device.kind == self.device.kind]
         searched = [name for device in devices for name in plan.searched_on(device)]
-        for name in dict.fromkeys([*searched, *(name for device in devices for name in sorted(plan.runs(device)))]):
+        others = [name for device in devices for name in sorted(plan.runs(device))]
+        if tuning := self._means.tuning:
+            searched, others = [self.store.language_of(tuning.template.source)], []
+        for name in dict.fromkeys([*searched, *others]):
             self.search_in(name).proposes |= name in searched
 
     def search_in(self, language: str) -> Search:
@@ -72,9 +78,14 @@ class Front:
             store, means = self.store, self._means
             problem = Problem(self.task, self.info, self.device, language)
             director, gates = means.directors.of(store, problem), means.surrogate.gates(store, problem)
-            keyless = KeylessLane(store, self.device, language, means.engine, self._rng, means.config.search)
-            self.searches[language] = Search(director, gates, store, self.contest, keyless, means, self._rng, self.say)
+            lane = self._lane(language)
+            self.searches[language] = Search(director, gates, store, self.contest, lane, means, self._rng, self.say)
         return self.searches[language]
+
+    def _lane(self, language: str) -> Lane:
+        if tuning := self._means.tuning:
+            return TuningLane(self.store, tuning, self._rng)
+        return KeylessLane(self.store, self.device, language, self._means.engine, self._rng, self._means.config.search)
 
     def reap(self) -> None:
         for running in (self.running, *(search.running for search in self.searches.values())):
@@ -141,7 +152,8 @@ class Front:
         for each in filter(None, map(search.keyless.offer, given)):
             search.backlog.add(each)
         barren = not (search.backlog or self.store.judged(search.language) or search.keyless.migrants())
-        if barren and search.proposes and not search.model and search.language != default_language(self.device.backend):
+        unaided = search.proposes and not search.model and not self._means.tuning
+        if barren and unaided and search.language != default_language(self.device.backend):
             label = LANGUAGES[search.language].label
             self.say(f"warning: there is no {label} kernel to start from; give one with --start, or add a model")
 

@@ -11,6 +11,7 @@ from device_agents.records import Device
 from evolve.config import SearchConfig
 from evolve.contest import OUR_OWN
 from evolve.engine import Engine
+from evolve.lane import Lane
 from mutators.bandit import Bandit
 from mutators.keyless import RULE, Climber, Move
 from mutators.parameters import mutate_parameters
@@ -20,7 +21,7 @@ _MIGRANTS = 3  # the fastest from each other kind of device
 _REPLAYED = 256  # verdicts from which a restart rebuilds what was learnt
 
 
-class KeylessLane:
+class KeylessLane(Lane):
     def __init__(
         self, store: Store, device: Device, language: str, engine: Engine, rng: random.Random, settings: SearchConfig
     ) -> None:
@@ -36,7 +37,6 @@ class KeylessLane:
             self.learn(attempt)
 
     def learn(self, attempt: Attempt) -> None:
-        """Note a verdict in this language, whatever proposed it."""
         self._climber.learn(attempt, self._store.attempt(attempt.parents[0]) if attempt.parents else None)
 
     def offer(self, proposal: Proposal, again: bool = True) -> Waiting | None:
@@ -46,16 +46,12 @@ class KeylessLane:
         return self._store.propose(proposal, library_only=proposal.mutator in OUR_OWN)
 
     def migrants(self) -> list[Attempt]:
-        """Winners in this language on other kinds of device that have not been tried here."""
+        """Winners in this language on other kinds of device that have not been tried here. Pop each that is."""
         if self._revision != self._store.tally.revision:
             self._revision = self._store.tally.revision
             others = (each for each in self._store.winners(_MIGRANTS) if each.device != self._device.kind)
             self._migrants = [e for e in others if e.language == self._language and not self._store.twin_of(e.source)]
         return self._migrants
-
-    def migrate(self) -> Waiting | None:
-        winner = self._migrants.pop(0)
-        return self.offer(Proposal(winner.source, "migration", (winner.id,), f"from {winner.device}"))
 
     async def rewrite(self, parent: Attempt, only_the_first: bool = False) -> Waiting | None:
         """The most promising of its rewrites that is new, or else that was skipped."""
@@ -65,7 +61,6 @@ class KeylessLane:
         return next(offers if only_the_first else filter(None, offers), None)
 
     async def propose(self) -> Waiting | None:
-        """None if nothing new was found."""
         store, language = self._store, self._language
         pool = {each.id: each for each in (*store.elites(language), *store.fastest(4, language), *self._seeds())}
         best = store.holders[BEST]

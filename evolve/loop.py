@@ -134,6 +134,8 @@ class Loop:
             raise InfrastructureError("the agent failed on the last candidates; the same command tries them again")
         if any(search.hungry and search.proposes for search in searches):
             raise InfrastructureError("the agents that could go on have left, or refuse us; the same command resumes")
+        if self._means.tuning:
+            return "the tuning is done"
         if self._means.models and self._means.models.capped:
             return self._means.models.capped
         if replies := [search.model.fruitless for search in searches if search.model]:

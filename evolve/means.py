@@ -10,7 +10,7 @@ from archive.records import Proposal
 from archive.store import Store
 from archive.summary import Scope
 from device_agents.records import Problem, Task
-from evolve.config import Config, SearchConfig
+from evolve.config import Config, SearchConfig, SurrogateConfig
 from evolve.director import CostOf, Director
 from evolve.engine import Engine
 from evolve.gates import Gates
@@ -18,6 +18,7 @@ from evolve.history import teach_prior, teach_task
 from evolve.language_plan import LanguagePlan
 from evolve.models import Models
 from evolve.pool import Pool
+from evolve.tuning_lane import Tuning
 from surrogate.learned import Learner
 
 
@@ -46,8 +47,9 @@ class Directors:
 class Surrogate:
     """The gates of each task, device and language, and the learned forecaster that they all use."""
 
-    def __init__(self, config: Config, say: Callable[[str], None]) -> None:
-        self._settings, self._seed, self._say = config.surrogate, config.search.seed, say
+    def __init__(self, config: Config, say: Callable[[str], None], gated: bool = True) -> None:
+        self._settings = config.surrogate if gated else SurrogateConfig(width=1)
+        self._seed, self._say = config.search.seed, say
         self._learner = Learner()
         self._taught: set[str] = set()
         self._known: dict[tuple[Scope, str], Gates] = {}
@@ -70,7 +72,7 @@ class Surrogate:
 
 @dataclass(frozen=True)
 class Means:
-    """`within_budget` says whether all that is being judged fits in the budget."""
+    """`within_budget` says whether all that is being judged fits in the budget. `tuning` is all that is searched."""
 
     config: Config
     pool: Pool
@@ -82,3 +84,4 @@ class Means:
     starts: tuple[Proposal, ...] = ()
     wake: Callable[[], None] = lambda: None
     within_budget: Callable[[], bool] = lambda: True
+    tuning: Tuning | None = None

@@ -8,7 +8,7 @@ import random
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
-from archive.records import Attempt, Call, Waiting
+from archive.records import Attempt, Call, Proposal, Waiting
 from archive.store import Store
 from device_agents.records import InfrastructureError, Reason
 from evolve.backlog import Backlog
@@ -17,7 +17,7 @@ from evolve.director import MUTATORS, Director
 from evolve.faults import Faults
 from evolve.gates import KEYLESS, MODEL, Gates
 from evolve.judging import Judged, Judging
-from evolve.keyless_lane import KeylessLane
+from evolve.lane import Lane
 from evolve.means import Means
 from evolve.model_lane import ModelLane
 from evolve.pool import KillsAgents
@@ -37,15 +37,14 @@ class Search:
     """Driven by `step`. Cancelling its work loses nothing: what is not yet judged stays in the archive."""
 
     def __init__(
-        self, director: Director, gates: Gates, store: Store, contest: Contest, keyless: KeylessLane, means: Means,
+        self, director: Director, gates: Gates, store: Store, contest: Contest, keyless: Lane, means: Means,
         rng: random.Random, say: Callable[[str], None],
     ) -> None:  # fmt: skip
         self.language, self.director, self.keyless = director.problem.language, director, keyless
         self._store, self._contest, self._means, self._say = store, contest, means, say
         self.gates, self.backlog, self.running = gates, Backlog(), Running(means.wake)
-        self._judging = Judging(
-            store, contest, rng, means.config.search.tuning, self._queueing, self._learn, self.backlog.add
-        )
+        points = 0 if means.tuning else means.config.search.tuning
+        self._judging = Judging(store, contest, rng, points, self._queueing, self._learn, self.backlog.add)
         self._in_hand: set[str] = set()
         self.model: ModelLane | None = None
         self.proposes = False  # otherwise it only judges the seeds, their first rewrites, and what it is given
@@ -85,8 +84,10 @@ class Search:
         slots += min(self._queued, _QUEUED_PER_SLOT * slots)
         self._advance(share)
         may_propose = self._stage == "open" and self.proposes and slots > 0
-        while may_propose and len(self.backlog) < min(share, slots) and self.keyless.migrants():
-            if waiting := self.keyless.migrate():
+        while may_propose and len(self.backlog) < min(share, slots) and (migrants := self.keyless.migrants()):
+            winner = migrants.pop(0)
+            migrant = Proposal(winner.source, "migration", (winner.id,), f"from {winner.device}")
+            if waiting := self.keyless.offer(migrant):
                 self.backlog.add(waiting)
         while share > 0 and self.judging < slots and (waiting := self._next()):
             share -= 1

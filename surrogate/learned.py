@@ -156,4 +156,4 @@ def load_libraries() -> Any:
 
 def _one_thread() -> AbstractContextManager[None]:
     """Kernels may be being timed on this same processor."""
-    return load_libraries().limit(limits=1)  # type: ignore[no-any-return]
+    return load_libraries().limit(limits=1)

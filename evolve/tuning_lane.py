@@ -1,0 +1,62 @@
+"""Takes the keyless lane's place when all that is searched is one template's parameters."""
+
+import random
+from dataclasses import dataclass
+
+from archive.fingerprint import fingerprint
+from archive.records import Attempt, Proposal, Waiting
+from archive.store import Store
+from evolve.lane import Lane
+from evolve.tuner import PointTuner, Speeds
+from mutators.parameters import Template
+from mutators.space import Point
+
+MUTATORS = ("start", "parameters")
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """`budget` is the number of the template's points to judge on each kind of device."""
+
+    template: Template
+    budget: int
+    priors: tuple[Speeds, ...] = ()
+
+    def point_of(self, source: str) -> Point | None:
+        """None unless it is this very code, since a folder may also hold another version's points."""
+        point = self.template.point_of(source)
+        return point if point and fingerprint(self.template.at(point)[1]) == fingerprint(source) else None
+
+
+class TuningLane(Lane):
+    """The tuner weighs many points for each that it proposes, so it is its own gate."""
+
+    def __init__(self, store: Store, tuning: Tuning, rng: random.Random) -> None:
+        self._store, self._tuning = store, tuning
+        self._tuner = PointTuner(tuning.template.space, rng, tuning.priors)
+        self._taken: set[Point] = set()
+        self._parents: tuple[str, ...] = ()
+        for attempt in (each for mutator in MUTATORS for each in store.made_by(mutator)):
+            self.learn(attempt)
+        self._taken.update(filter(None, (tuning.point_of(each.proposal.source) for each in store.waiting())))
+
+    def learn(self, attempt: Attempt) -> None:
+        if point := self._tuning.point_of(attempt.source):
+            self._taken.add(point)
+            self._tuner.observe(point, attempt.measurement.fitness)
+            self._parents = (attempt.id,) if point == self._tuning.template.point else self._parents
+
+    def offer(self, proposal: Proposal) -> Waiting | None:
+        """Nothing is stored past the budget."""
+        if len(self._taken) >= self._tuning.budget or self._store.twin_of(proposal.source):
+            return None
+        self._taken.update(filter(None, [self._tuning.point_of(proposal.source)]))
+        return self._store.propose(proposal)
+
+    async def propose(self) -> Waiting | None:
+        while len(self._taken) < self._tuning.budget and (point := self._tuner.next()):
+            note, source = self._tuning.template.at(point)
+            if waiting := self.offer(Proposal(source, "parameters", self._parents, note, "tune")):
+                return waiting
+            self._tuner.skip(point)
+        return None
