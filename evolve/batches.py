@@ -1,11 +1,14 @@
 """Labelled cases in the order of learning: a batch is forecast from the results of earlier batches alone."""
 
+import functools
 import os
+import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from archive.fingerprint import fingerprint
 from device_agents.records import InputError
 from evolve.history import read_labelled
 from evolve.labelled_file import read_file
@@ -14,6 +17,7 @@ from surrogate.learned import Learner
 
 ARCHIVE_BATCH = 20
 EXAMPLES = 3
+_HEARTBEAT_S = 30.0
 _SQLITE = b"SQLite format 3\0"
 
 Batch = list[Labelled]
@@ -70,15 +74,25 @@ def _sealed(batch: Batch, pool: str) -> Batch:
     return sealed
 
 
-def replay(batches: Sequence[Batch]) -> Iterator[tuple[Batch, Learner]]:
-    """Each batch, with a learner that has seen those before it, less any candidate that is still to be forecast."""
-    learner = Learner()
-    last = {_identity(item): number for number, batch in enumerate(batches) for item in batch}
+def replay(batches: Sequence[Batch], say: Callable[[str], None]) -> Iterator[tuple[Batch, Learner]]:
+    """Each batch, with a learner that has seen those before it, less the timing of any kernel still to be forecast."""
+    learner, key, said_at = Learner(), functools.cache(fingerprint), time.monotonic()
+    last = {
+        (item.case.setting.device, key(item.case.candidate.source)): number
+        for number, batch in enumerate(batches)
+        for item in batch
+    }
     for number, batch in enumerate(batches):
         yield batch, learner
         for item in batch:
-            if last[_identity(item)] == number:
-                learner.observe(item.case.setting, _measured(item))
+            case = item.case
+            # A file has only ratios, and a ratio tells of both kernels. An archive's kernels have ids and own speeds.
+            told = [case.candidate] if case.anchor.id else [case.candidate, case.anchor]
+            if all(last.get((case.setting.device, key(kernel.source)), 0) <= number for kernel in told):
+                learner.observe(case.setting, _measured(item))
+        if time.monotonic() - said_at > _HEARTBEAT_S:
+            said_at = time.monotonic()
+            say(f"so far {number + 1:,} of {len(batches):,} batches")
 
 
 def with_examples(item: Labelled, learner: Learner) -> Labelled:
@@ -87,10 +101,6 @@ def with_examples(item: Labelled, learner: Learner) -> Labelled:
     nearest = learner.nearest(case.setting, case.candidate, EXAMPLES + 1)
     examples = tuple(kernel for kernel in nearest if kernel.source != case.anchor.source)[:EXAMPLES]
     return replace(item, case=replace(case, examples=examples))
-
-
-def _identity(item: Labelled) -> tuple[str, str]:
-    return item.case.setting.device, item.case.candidate.source
 
 
 def _measured(item: Labelled) -> Kernel:

@@ -79,7 +79,7 @@ def _show(scores: Mapping[str, "Scores"]) -> None:
         risks,
     )
     _table(
-        f"\nSpeed-up recovered: the best found by measuring the top share, over the pool's best. Pools: {first.pools:,}.",
+        f"\nSpeed-up recovered: the best in the top share, over the pool's best. Pools: {first.pools:,}.",
         [f"{share:.0%}" for share in first.recovered],
         found | {"(in random order)": (*first.recovered_at_random.values(),)},
     )

@@ -93,7 +93,7 @@ def _labelled(row: Any) -> Labelled:
 def _words(row: dict[str, Any], column: str) -> str:
     if not isinstance(value := row[column], str) or not value.strip():
         raise ValueError(f"expected text in {column}; got {_shown(value)}")
-    return value.encode(errors="replace").decode()  # JSON can carry half of a surrogate pair
+    return value.replace("\r\n", "\n").encode(errors="replace").decode()  # JSON can carry half of a surrogate pair
 
 
 def _speedup(value: Any) -> float | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from device_agents.records import InputError
@@ -55,7 +55,12 @@ def score(
     folders = [model_folder(path) for path in paths_of(local)]
     batches = read_batches(data, batch)
     names = _with_recorded(names, batches)
-    cases, answers = _answer_in_order(batches, names, limit, prompted=bool(llm or folders))
+    cases, answers = _answer_in_order(batches, names, limit, bool(llm or folders), say)
+    if "learned" in answers and (unknown := list(answers["learned"].values()).count(None)) > len(cases) / 2:
+        say(
+            f"warning: learned defers on {unknown:,} of {len(cases):,} cases, as it knows only earlier batches;"
+            " a smaller --batch N lets it learn within a pool"
+        )
     for folder in folders:  # before any money is spent, since a model may not load
         from evolve.training.local import forecast_locally
 
@@ -90,14 +95,14 @@ def _with_recorded(names: list[str], batches: Sequence[Batch]) -> list[str]:
 
 
 def _answer_in_order(
-    batches: Sequence[Batch], names: Sequence[str], limit: int | None, prompted: bool
+    batches: Sequence[Batch], names: Sequence[str], limit: int | None, prompted: bool, say: Callable[[str], None]
 ) -> tuple[list[Labelled], dict[str, Answers]]:
     """The cases to score, and the answers of those forecasters that need no model."""
     needed = {RECORDED[name] for name in names if name in RECORDED}
     cases: list[Labelled] = []
     answers: dict[str, Answers] = {name: {} for name in names}
     outcomes: Counter[int | None] = Counter()
-    for batch, learner in replay(batches):
+    for batch, learner in replay(batches, say):
         chosen = [item for item in batch if needed <= item.recorded.keys()][: limit and limit - len(cases)]
         chosen = [with_examples(item, learner) for item in chosen] if prompted else chosen
         for name in names:

@@ -1,4 +1,4 @@
-"""Rewards for training a forecaster. Each takes a reply's text and the true bin, and is 0 if the reply is unreadable."""
+"""Rewards for training a forecaster. Each takes a reply's text and the true bin. An unreadable reply earns 0."""
 
 from collections.abc import Callable, Sequence
 
