@@ -67,7 +67,10 @@ def _rows(text: str, path: Path) -> Iterator[tuple[str, Any]]:
         try:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            raise InputError(f"{path}, line {line}: expected a JSON object, but it is not valid: {error}") from None
+            opening = one_line(text[start : start + 80].partition("\n")[0], 40)
+            raise InputError(
+                f"{path}, line {line}: expected JSON Lines, but the row that starts {opening!r} is not valid: {error}"
+            ) from None
         if isinstance(value, list):
             yield from ((f"line {line}, item {number}", row) for number, row in enumerate(value, 1))
         else:

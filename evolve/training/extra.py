@@ -1,6 +1,7 @@
 """What must hold before the libraries of the `train` extra are imported."""
 
 import importlib.util
+import json
 import os
 from pathlib import Path
 
@@ -19,5 +20,17 @@ def model_folder(path: str | os.PathLike[str]) -> Path:
     folder = Path(path).expanduser()
     if not any((folder / name).is_file() for name in ("adapter_config.json", "config.json")):
         raise InputError(f"there is no model in {folder}; make one with: kernelfarm train DATA --out DIR --base MODEL")
+    if (base := _base_of(folder)).is_absolute() and not base.is_dir():
+        raise InputError(
+            f"the adapter in {folder} needs its base model in {base}, which is missing;"
+            " if it has moved, set base_model_name_or_path in adapter_config.json"
+        )
     require_extra("a local forecaster")
     return folder
+
+
+def _base_of(folder: Path) -> Path:
+    try:
+        return Path(json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"])
+    except (OSError, ValueError, KeyError, TypeError):  # a whole model, or a fault that loading will name
+        return Path()

@@ -269,6 +269,7 @@ def test_a_pool_is_an_anchor_on_a_device_unless_it_is_named(data):
         (json.dumps([ROWS[0], row(0, 1, candidate_code=None)]).encode(), "item 2: expected text in candidate_code"),
         (TEXT.encode() + b'{"a": "\xe9"}', "line 9: the text is not valid UTF-8"),
         (VARIANTS["gzip"][:-20], "cannot be read"),
+        (b"anchor_code,hardware\na,b\n", "line 1: expected JSON Lines.* starts 'anchor_code,hardware'"),
         (b"PAR1\x15\x04", "is Parquet"),
         (b"[" * 100_000, "line 1: .*not valid"),
         (gzip.compress(b" " * (2 << 20)), "over the limit of 1 MB"),

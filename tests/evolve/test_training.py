@@ -67,6 +67,12 @@ def test_bad_usage_is_named_before_anything_is_written(data, out, no_extra, argu
     assert not out.exists()
 
 
+def test_an_adapter_whose_base_has_moved_says_so(data, tmp_path):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(tmp_path / "gone")}))
+    with pytest.raises(InputError, match=r"needs its base model in .*gone"):
+        scores(data, "--local", tmp_path)
+
+
 def test_only_a_model_loads_the_training_libraries():
     code = "import sys, evolve.cli, evolve.scoring, evolve.training.run; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
