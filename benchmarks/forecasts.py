@@ -88,11 +88,11 @@ def report() -> None:
                 column.append(forecast)
     made["Chance"] = [metrics.IGNORANCE] * len(cases)
     print(f"{len(cases)} candidates in {len({case.pool for case in cases})} pools\n")
-    print("| Forecaster | Accuracy | Brier | CRPS | Calibration error | Top tenth | Top quarter | Top half |")
-    print("| --- |" + " ---: |" * 7)
+    print("| Forecaster | Accuracy | Brier | CRPS | Calibration | Failure Brier | Top tenth | Top quarter | Top half |")
+    print("| --- |" + " ---: |" * 8)
     for name, forecasts in made.items():
         s = metrics.score(cases, forecasts)
-        figures = (s.accuracy, s.brier, s.crps, s.calibration_error, *s.recovered.values())
+        figures = (s.accuracy, s.brier, s.crps, s.calibration_error, s.failure_brier, *s.recovered.values())
         print(f"| {name} | {' | '.join(f'{figure:.3f}' for figure in figures)} |")
     print(f"\nFrom the top tenth of each pool:\n\n| Task | {' | '.join(made)} |\n| --- |" + " ---: |" * len(made))
     for task in dict.fromkeys(case.pool for case in cases):

@@ -16,7 +16,6 @@ from surrogate.cases import Kernel, Labelled
 from surrogate.learned import Learner
 
 ARCHIVE_BATCH = 20
-EXAMPLES = 3
 _HEARTBEAT_S = 30.0
 _SQLITE = b"SQLite format 3\0"
 
@@ -93,14 +92,6 @@ def replay(batches: Sequence[Batch], say: Callable[[str], None]) -> Iterator[tup
         if time.monotonic() - said_at > _HEARTBEAT_S:
             said_at = time.monotonic()
             say(f"so far {number + 1:,} of {len(batches):,} batches")
-
-
-def with_examples(item: Labelled, learner: Learner) -> Labelled:
-    """As a search would put it to a model."""
-    case = item.case
-    nearest = learner.nearest(case.setting, case.candidate, EXAMPLES + 1)
-    examples = tuple(kernel for kernel in nearest if kernel.source != case.anchor.source)[:EXAMPLES]
-    return replace(item, case=replace(case, examples=examples))
 
 
 def _measured(item: Labelled) -> Kernel:

@@ -307,6 +307,8 @@ class Campaign:
         waits = patient and self._means.pool.expects(front.need)
         front.contest.patience_s = _LAST_WAIT_LEASES * self._config.lease if waits else 0.0
         try:
+            if self._plan.tuning:
+                await self._plan.tuning.check_a_winner(front.store, front.contest)
             await front.contest.settle()
         except NoAgent as error:
             front.say(f"warning: the best is not confirmed, as {error}; the same command tries again")

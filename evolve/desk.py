@@ -94,7 +94,8 @@ class Desk:
         if not gates.tell(call.question, forecast):
             return Verdict(False, "too_late", f"the search has moved on from {about}, so the forecast is not used")
         likeliest = BINS[forecast.probabilities.index(max(forecast.probabilities))].label
-        return Verdict(True, "ok", f"forecast for {about}: most likely {likeliest}; {forecast.failure:.0%} to fail")
+        gist = f"{forecast.failure:.0%} to fail, and otherwise most likely {likeliest}"
+        return Verdict(True, "ok", f"the forecast for the proposal {about} is stored: {gist}")
 
     async def _judge(self, front: Front, question: Question, call: Call) -> Verdict:
         """The same answer again, after an interruption, carries on from where it was."""

@@ -19,7 +19,6 @@ from surrogate.tickets import LEARNED, Decision, Outcome, Passage, Ticket
 
 MODEL, KEYLESS = "model", "keyless"
 _LANES = dict.fromkeys(MUTATORS, MODEL) | dict.fromkeys(("rule", "parameters"), KEYLESS)
-_EXAMPLES = 3
 
 
 class Gates:
@@ -98,9 +97,13 @@ class Gates:
         return bool(len(self.lanes[lane]) or self._store.forecasts.best_skipped(self._language, lane))
 
     def take(self, lane: str) -> Waiting | None:
-        """For a device that is free: the gate's choice, or else one that it has skipped."""
+        """For a device that is free: one that was wrongly skipped, the gate's choice, or else any that it skipped."""
         gate = self.lanes[lane]
-        if not (ticket := gate.take(self._bars) if len(gate) else None):
+        if wronged := next(filter(None, map(self._store.unjudged, gate.audit.wronged())), None):
+            ticket: Ticket | None = gate.let_through(self._ticket(wronged))
+        else:
+            ticket = gate.take(self._bars) if len(gate) else None
+        if ticket is None:
             id = self._store.forecasts.best_skipped(self._language, lane)
             if not (skipped := id and self._store.unjudged(id)):
                 return None
@@ -136,11 +139,8 @@ class Gates:
 
     def question(self, ticket: Ticket) -> Question:
         """Its `parents` are the anchor and the proposal."""
-        case = ticket.case
-        nearest = self._learner.nearest(case.setting, case.candidate, _EXAMPLES + 1)
-        examples = tuple(each for each in nearest if each.source != case.anchor.source)[:_EXAMPLES]
-        messages = forecast_prompt(dataclasses.replace(case, examples=examples))
-        return Question("forecast", "", (case.anchor.id, ticket.passage.id), messages, self._language)
+        messages = forecast_prompt(self._learner.with_examples(ticket.case))
+        return Question("forecast", "", (ticket.case.anchor.id, ticket.passage.id), messages, self._language)
 
     def hear(self, ticket: Ticket, forecast: Forecast | None, seconds: float, cost_usd: float | None) -> None:
         self.lanes[MODEL].hear(ticket, forecast, seconds, cost_usd)
@@ -150,7 +150,7 @@ class Gates:
         """Raises InputError if there is nothing to forecast."""
         id = self._store.forecasts.unasked(self._language, [*_LANES])
         if not (waiting := id and self._store.unjudged(id)):
-            raise InputError("no proposal is waiting for a forecast; those that a run leaves unjudged will be")
+            raise InputError("no proposal is waiting for a forecast: each is judged, or has one. A run makes more")
         found = self._find(waiting.id)
         return self.question(found[1] if found else self._ticket(waiting))
 

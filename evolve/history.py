@@ -63,6 +63,10 @@ def _labelled(db: Database, scope: dict[str, str]) -> Iterator[Labelled]:
         attempts[attempt.id], kernel = attempt, Kernel.of(attempt)
         if ancestor and (kernel.speed or kernel.failure):
             anchor = Kernel.of(ancestor)
-            recorded = passage.forecasts | ({COMBINED: passage.combined} if passage.combined else {}) if passage else {}
+            recorded = {}
+            if passage and passage.anchor == ancestor.id:
+                recorded = passage.forecasts | ({COMBINED: passage.combined} if passage.combined else {})
             speedup = kernel.speed / anchor.speed if kernel.speed and anchor.speed else None
-            yield Labelled(Case(setting, anchor, Kernel(kernel.source, id=kernel.id)), speedup, pool, recorded)
+            yield Labelled(
+                Case(setting, anchor, Kernel(kernel.source, rough=kernel.rough, id=kernel.id)), speedup, pool, recorded
+            )

@@ -3,10 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from device_agents.records import InputError
-from evolve.batches import Batch, PathLike, paths_of, read_batches, replay, with_examples
+from evolve.batches import Batch, PathLike, paths_of, read_batches, replay
 from evolve.config import load_config, parse_duration
 from evolve.driver import drive
 from evolve.forecast_calls import ForecastCalls, forecaster_settings
@@ -104,7 +105,7 @@ def _answer_in_order(
     outcomes: Counter[int | None] = Counter()
     for batch, learner in replay(batches, say):
         chosen = [item for item in batch if needed <= item.recorded.keys()][: limit and limit - len(cases)]
-        chosen = [with_examples(item, learner) for item in chosen] if prompted else chosen
+        chosen = [replace(item, case=learner.with_examples(item.case)) for item in chosen] if prompted else chosen
         for name in names:
             if name == "learned":
                 answers[name].update(enumerate(learner.forecast([item.case for item in chosen]), len(cases)))

@@ -13,7 +13,7 @@ from sqlite_utils import Database
 from archive import queries
 from archive.records import BEST, Attempt, Proposal
 from device_agents.languages import detect_language, languages_in
-from device_agents.records import InputError, Task
+from device_agents.records import Depth, InputError, Task
 from evolve import folder
 from evolve.campaign import Campaign, Plan
 from evolve.config import Config, LlmConfig
@@ -111,7 +111,8 @@ def _trace(db: Database, scope: dict[str, str], plan: Plan, write: bool) -> Devi
     points = {each.id: (point, each) for each in _judged(db, scope) if (point := plan.tuning.point_of(each.source))}
     holders = queries.holders(db, scope["task"], scope["device"])
     ours = {title: holder for title, holder in holders.items() if holder.id in points}
-    winner = ours.get(BEST) or max(ours.values(), key=lambda each: each.measurement.fitness or 0.0, default=None)
+    checked = [a for _, a in points.values() if a.measurement.accepted and a.measurement.depth is not Depth.SCREEN]
+    winner = ours.get(BEST) or max(ours.values() or checked, key=lambda a: a.measurement.fitness or 0.0, default=None)
     if winner and write:
         folder.write_whole(plan.out / TUNED_FILE, template.at(points[winner.id][0])[1])
 

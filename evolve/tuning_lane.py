@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from archive.fingerprint import fingerprint
 from archive.records import Attempt, Proposal, Waiting
 from archive.store import Store
+from device_agents.records import Depth
+from evolve.contest import Contest
 from evolve.lane import Lane
 from evolve.tuner import PointTuner, Speeds
 from mutators.parameters import Template
 from mutators.space import Point
 
-MUTATORS = ("start", "parameters")
+_MUTATORS = ("start", "parameters")
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,17 @@ class Tuning:
         point = self.template.point_of(source)
         return point if point and fingerprint(self.template.at(point)[1]) == fingerprint(source) else None
 
+    def results(self, store: Store) -> list[Attempt]:
+        return [each for mutator in _MUTATORS for each in store.made_by(mutator) if self.point_of(each.source)]
+
+    async def check_a_winner(self, store: Store, contest: Contest) -> None:
+        """See that some point has had the full check, even if none was in time, or had a title to fight for."""
+        passed = [each for each in self.results(store) if each.measurement.accepted]
+        if all(each.measurement.depth is Depth.SCREEN for each in passed):
+            for each in sorted(passed, key=lambda each: -(each.measurement.fitness or 0.0)):
+                if (await contest.rank(contest.again(each), thorough=True)).measurement.accepted:
+                    return
+
 
 class TuningLane(Lane):
     """The tuner weighs many points for each that it proposes, so it is its own gate."""
@@ -36,7 +49,7 @@ class TuningLane(Lane):
         self._tuner = PointTuner(tuning.template.space, rng, tuning.priors)
         self._taken: set[Point] = set()
         self._parents: tuple[str, ...] = ()
-        for attempt in (each for mutator in MUTATORS for each in store.made_by(mutator)):
+        for attempt in tuning.results(store):
             self.learn(attempt)
         self._taken.update(filter(None, (tuning.point_of(each.proposal.source) for each in store.waiting())))
 

@@ -105,6 +105,15 @@ class Audit:
             return ""
         return f"{sum(audited)} of {len(audited)} skipped candidates won, and {sum(chosen)} of {len(chosen)} chosen"
 
+    def wronged(self) -> list[str]:
+        """Paid proposals that were lately skipped on the word of forecasters that are now known to be useless."""
+        useless = {name for name in _NAMES if self.record.standing(name) is Standing.USELESS}
+        skipped = (each for each in self._recent.values() if each.decision is Decision.SKIPPED)
+        if not (self._paid and useless):
+            return []
+        proven = {name for name in _NAMES if self.record.standing(name) is Standing.PROVEN}
+        return [each.id for each in skipped if useless & {*each.forecasts} and not proven & {*each.forecasts}]
+
     def report(self, objections: tuple[str, ...], standing_down: bool) -> GateReport:
         pairs = [
             (each.combined.probabilities, bin_of(each.outcome.speedup))

@@ -6,11 +6,18 @@ from dataclasses import dataclass, field
 
 from archive.descriptors.figures import MEASURED
 from archive.records import Attempt
+from device_agents.languages import LANGUAGES
 from device_agents.records import Depth, Measurement, Problem
 from surrogate.bins import BINS
 
+EXAMPLES = 6  # in one prompt
 _RESOURCES = ("registers", "shared_bytes", "spills", "occupancy")
 _MOST_LINES = 20
+_TIMING_ON_A_PROCESSOR = (
+    "timing: a steady loop, with threads awake, nothing flushed, inputs just rewritten in place, and each output from "
+    "PyTorch's ordinary allocator"
+)
+_TIMING_ON_A_CARD = "timing: the cache is flushed before each batch of calls"
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,7 @@ class Setting:
     reference: str = field(default="", compare=False)
     tensors: tuple[str, ...] = field(default=(), compare=False)
     roofline_ms: float | None = field(default=None, compare=False)
+    guidance: str = field(default="", compare=False)  # what a kernel's author is told of its language
 
     @classmethod
     def of(cls, problem: Problem) -> "Setting":
@@ -30,11 +38,16 @@ class Setting:
         units = "threads" if device.backend == "cpu" else "multiprocessors"
         hardware = [f"{device.name}, instruction set {device.isa}, {device.cores} {units}"]
         if device.bandwidth_gb_s:
-            hardware.append(f"measured: {device.bandwidth_gb_s} GB/s from memory, {device.peak_gflop_s} GFLOP/s")
+            hardware.append(f"bandwidth of main memory: {device.bandwidth_gb_s} GB/s")
+        if device.peak_gflop_s:
+            hardware.append(f"PyTorch's best rate on a matrix product: {device.peak_gflop_s} GFLOP/s")
+        hardware.append(_TIMING_ON_A_PROCESSOR if device.backend == "cpu" else _TIMING_ON_A_CARD)
         hardware += [f"{name}: {value}" for name, value in device.details.items()]
         specs = (*info.inputs[:_MOST_LINES], *info.weights[:_MOST_LINES])
         tensors = tuple(f"{spec.name}: {spec.dtype} {list(spec.shape)}" for spec in specs)
-        return cls(problem.task.id, device.kind, tuple(hardware), problem.task.source, tensors, info.roofline_ms)
+        guidance = LANGUAGES[problem.language].guidance if problem.language in LANGUAGES else ""
+        task = problem.task
+        return cls(task.id, device.kind, tuple(hardware), task.source, tensors, info.roofline_ms, guidance)
 
 
 def resources_of(m: Measurement | None) -> tuple[tuple[str, float], ...]:

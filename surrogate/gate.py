@@ -172,6 +172,8 @@ class Gate:
 
     def settle(self, passage: Passage, outcome: Outcome) -> None:
         passage.outcome = outcome
+        if passage.forecasts and not passage.combined:  # they came after it was chosen, or were not heeded
+            passage.combined = odds.forecast_of(self.audit.record.combine(passage.forecasts))
         self.audit.settle(passage)
         self.changed[passage.id], self._ranked_for = passage, None
 

@@ -1,5 +1,6 @@
 """The learned forecaster. It needs no key, and learns from each result, on this device and on others."""
 
+import dataclasses
 import functools
 import heapq
 import itertools
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from surrogate import bins, odds
-from surrogate.cases import Case, Forecast, Kernel, Setting
+from surrogate.cases import EXAMPLES, Case, Forecast, Kernel, Setting
 from surrogate.features import features_of
 from surrogate.likeness import FIRST_GUESS, Row, likenesses
 
@@ -65,6 +66,15 @@ class Learner:
 
         others = (each for each in self._known.get(setting, {}).values() if each.source != kernel.source)
         return tuple(heapq.nlargest(count, others, key=likeness))
+
+    def with_examples(self, case: Case) -> Case:
+        """The nearest, but only so many points of any one template, so that other code is seen too."""
+        nearest = (k for k in self.nearest(case.setting, case.candidate, OWN) if k.source != case.anchor.source)
+        templates: dict[int, list[Kernel]] = {}
+        for kernel in nearest:
+            templates.setdefault(features_of(kernel.source).structure, []).append(kernel)
+        examples = (kernel for points in templates.values() for kernel in points[: EXAMPLES // 2])
+        return dataclasses.replace(case, examples=tuple(itertools.islice(examples, EXAMPLES)))
 
     def forecast(self, cases: Sequence[Case]) -> list[Forecast | None]:
         """None while it knows too little."""

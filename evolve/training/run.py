@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from device_agents.records import InputError
-from evolve.batches import Batch, PathLike, read_batches, replay, with_examples
+from evolve.batches import Batch, PathLike, read_batches, replay
 from evolve.progress import LogLines, Progress
 from evolve.training.extra import require_extra
 from evolve.training.recipe import Recipe, require_counts
@@ -75,7 +75,7 @@ def _base_model(given: PathLike) -> str:
 def _rows(batches: Sequence[Batch], say: Callable[[str], None]) -> Iterator[dict[str, Any]]:
     for batch, learner in replay(batches, say):
         for item in batch:
-            prompt = forecast_prompt(with_examples(item, learner).case)
+            prompt = forecast_prompt(learner.with_examples(item.case))
             bin = None if item.speedup is None else bin_of(item.speedup)
             yield {"prompt": prompt, "bin": bin, "speedup": item.speedup, "pool": item.pool}
 

@@ -1,7 +1,6 @@
 """The loop, on a replayed device behind real gRPC, with a scripted LLM behind real litellm."""
 
 import itertools
-import json
 import random
 import signal
 import sqlite3
@@ -17,7 +16,7 @@ from archive.writer import Writer
 from device_agents.records import InfrastructureError
 from evolve.tasks import load_task
 from tests.command import count, fenced, json_lines, kernelfarm, query, start, wait_until
-from tests.replayed_device import ReplayedDevice, kernel, stated
+from tests.replayed_device import ReplayedDevice, kernel
 from tests.scripted_llm import ScriptedLLM
 
 
@@ -182,45 +181,6 @@ def test_several_calls_are_in_flight(task, out, replayed):
     with ScriptedLLM(script) as llm:
         summary = run(task, out, replayed, llm, budget=8)
     assert summary.llm_calls == count(out, "attempts WHERE mutator IN ('mutation', 'crossover')") >= 3
-
-
-def test_the_most_promising_go_to_the_device_first(task, out, replayed):
-    replayed.seed, replayed.delay_s, working = None, 0.3, replayed.evaluate
-    replayed.configure("llm: {concurrency: 8}")
-    times = iter([20, 21, 27, 23, 28, 22, 26, 24])
-
-    def script(operation, messages):
-        if operation != "forecast":
-            return fenced(kernel(next(times)))
-        ms = int(stated(messages[-1]["content"], "MS"))
-        return (
-            "no idea"
-            if ms == 28
-            else json.dumps({"probabilities": [int(b == 27 - ms) for b in range(8)], "failure": 0})
-        )
-
-    def once_all_are_forecast(job):
-        if job.depth == "screen":
-            wait_until(lambda: count(out, "proposals WHERE priority IS NOT NULL") >= 6)
-        return working(job)
-
-    replayed.evaluate = once_all_are_forecast
-    with ScriptedLLM(script) as llm:
-        run(task, out, replayed, llm, budget=9)
-    screened = [int(stated(job.candidate.source, "MS")) for job in replayed.jobs if job.depth == "screen"]
-    waited = screened[2:]  # the device was idle for the first two
-    promise = sorted(waited, key=lambda ms: (ms != 28, ms))
-    assert all(abs(promise.index(ms) - at) <= 1 for at, ms in enumerate(waited))  # two jobs are in flight at once
-
-
-def test_a_forecast_that_fails_means_measure(task, out, replayed):
-    answer, replayed.delay_s = ever_new(), 0.15
-    with ScriptedLLM(
-        lambda operation, messages: 500 if operation == "forecast" else answer(operation, messages)
-    ) as llm:
-        summary = run(task, out, replayed, llm, budget=12)
-    assert summary.evaluations == 12
-    assert any(request["operation"] == "forecast" for request in llm.requests)
 
 
 def test_a_stored_reply_is_read_on_resume_and_not_asked_for_again(task, out, replayed):

@@ -7,7 +7,8 @@ from device_agents.languages import LANGUAGES
 from device_agents.records import Device, Measurement, Problem, Ratio, Reason, Task, TaskInfo, TensorSpec
 from mutators.bottleneck import Bottleneck
 from mutators.prompts import MAX_PARENT_CHARS, Brief, crossover_prompt, mutation_prompt, repair_prompt, retry_prompt
-from surrogate.forecaster import forecast_prompt
+from surrogate.cases import Case, Kernel, Setting
+from surrogate.llm import forecast_prompt
 from tests.scripted_llm import operation_of
 
 CPP = LANGUAGES["cpp"]
@@ -29,6 +30,12 @@ def brief(text):
     return Brief(Bottleneck("arithmetic", text, text), many, many, many, text, "- Memory: tiled.", many, text, 1, True)
 
 
+def case_of(problem=PROBLEM, parent=PARENT, other=OTHER):
+    anchor = Kernel(parent.source, parent.measurement.fitness, latency_ms=parent.measurement.latency_ms)
+    setting = Setting.of(replace(problem, task=PROBLEM.task))  # it has an id, so it must be Python
+    return Case(replace(setting, reference=problem.task.source), anchor, Kernel(other.source), (anchor,) * 9)
+
+
 def every_prompt(problem=PROBLEM, parent=PARENT, other=OTHER, text="missed"):
     mutate = mutation_prompt(problem, "mutate", parent, brief(text), best=other)
     return {
@@ -38,7 +45,7 @@ def every_prompt(problem=PROBLEM, parent=PARENT, other=OTHER, text="missed"):
         "crossover": crossover_prompt(problem, parent, other, brief(text)),
         "repair": repair_prompt(problem, replace(parent, measurement=Measurement(Reason.CRASH, text))),
         "retry": retry_prompt(mutate, text, text),
-        "forecast": forecast_prompt(problem, parent, other.source),
+        "forecast": forecast_prompt(case_of(problem, parent, other)),
     }
 
 
@@ -86,7 +93,7 @@ def test_a_baseline_or_untimed_parent_is_described_as_such():
     baseline = replace(PARENT, cell=None, measurement=replace(TIMED, own_kernel=False))
     assert "no kernel of its own" in every_prompt(parent=baseline)["mutate"][-1]["content"]
     untimed = every_prompt(parent=replace(PARENT, measurement=Measurement(Reason.OK)))
-    assert "not timed" in text_of(untimed["mutate"]) and "not timed" in text_of(untimed["forecast"])
+    assert "not timed" in text_of(untimed["mutate"]) and "It takes" not in text_of(untimed["forecast"])
 
 
 def test_a_parent_too_big_to_show_cannot_be_edited():

@@ -1,25 +1,21 @@
 import json
-import math
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from surrogate.bins import BINS, bin_of
-from surrogate.forecaster import Forecast, forecast_prompt, read_forecast
-from surrogate.gate import priority
-from tests.mutators.test_prompts import OTHER, PARENT, PROBLEM, text_of
+from surrogate.cases import Kernel
+from surrogate.llm import forecast_prompt, read_forecast
+from tests.mutators.test_prompts import OTHER, PARENT, case_of, text_of
 
 CHANCES = [0, 0, 0.1, 0.2, 0.4, 0.2, 0.1, 0]
 ANSWER = json.dumps({"failure": 0.25, "probabilities": CHANCES})
 
 
-def sure_of(index, failure=0.0):
-    return Forecast(tuple(float(at == index) for at in range(len(BINS))), failure)
-
-
 def test_the_prompt_and_the_labels_share_one_table():
-    text = text_of(forecast_prompt(PROBLEM, PARENT, OTHER.source))
+    text = text_of(forecast_prompt(case_of()))
     assert f"{bin_of(1.2) + 1}. 1x to 1.41x" in text
     for index, bin in enumerate(BINS):
         assert bin_of(bin.low) == bin_of(bin.typical) == index
@@ -27,8 +23,33 @@ def test_the_prompt_and_the_labels_share_one_table():
     assert len(BINS) == 8 and PARENT.source in text and OTHER.source in text and "0.25 ms" in text
 
 
+def test_examples_are_shown_as_changes_to_the_candidate_with_their_results():
+    faster = Kernel(OTHER.source.replace("# other", "# faster"), speed=3.2)
+    failed = Kernel("something else", failure="wrong_result")
+    candidate = Kernel(OTHER.source, resources=(("registers", 96.0),))
+    text = text_of(forecast_prompt(replace(case_of(), candidate=candidate, examples=(faster, failed))))
+    assert "2.00x the anchor's speed" in text and "-# other\n+# faster" in text and faster.source not in text
+    assert "failed (wrong_result)" in text and "something else" in text and "registers 96" in text
+
+
+def test_an_example_that_is_like_an_earlier_one_is_not_printed_again():
+    body = "".join(f"line {number}\n" for number in range(200))
+    examples = tuple(Kernel(f"PARAMS = {{'TILE': {tile}}}\n{body}", speed=1.6) for tile in (8, 16, 32))
+    text = text_of(forecast_prompt(replace(case_of(), examples=examples)))
+    assert text.count("line 100") == 1 and text.count("It is example 1, with") == 2 and "+PARAMS = {'TILE': 32}" in text
+
+
+@pytest.mark.parametrize(("estimate", "expected"), [(1.1, 1.1), ("1.3x", 1.3), (9, 1.21), (0, 1.21), (-1, 1.21)])
+def test_an_estimate_ranks_within_a_bin_unless_the_bins_contradict_it(estimate, expected):
+    labelled = "".join(f"{b.label}: {p}\n" for b, p in zip(BINS, CHANCES, strict=True)) + f"Estimate: {estimate}"
+    for text in (json.dumps({"estimate": estimate, "probabilities": CHANCES}), labelled):
+        forecast = read_forecast(text)
+        assert forecast.probabilities == pytest.approx(CHANCES)
+        assert forecast.expected == pytest.approx(expected, abs=0.01)
+
+
 def test_an_echo_of_the_prompt_is_no_forecast():
-    assert read_forecast(text_of(forecast_prompt(PROBLEM, PARENT, OTHER.source))) is None
+    assert read_forecast(text_of(forecast_prompt(case_of()))) is None
 
 
 @pytest.mark.parametrize(
@@ -76,14 +97,3 @@ def test_anything_else_is_no_forecast(text):
 def test_a_forecast_is_always_a_distribution(chances, failure, noise):
     if forecast := read_forecast(json.dumps({"failure": failure, "probabilities": chances}) + noise):
         assert sum(forecast.probabilities) == pytest.approx(1) and 0 <= forecast.failure <= 1
-
-
-def test_faster_safer_and_better_born_proposals_go_first():
-    ranks = [priority(sure_of(index), 1.0) for index in range(len(BINS))]
-    assert ranks == sorted(set(ranks))
-    assert priority(sure_of(5, failure=0.9), 1.0) < priority(sure_of(4), 1.0) < priority(sure_of(4), 2.0)
-
-
-@pytest.mark.parametrize("fitness", [0.0, -1.0, 1.0, 1e308, math.inf, math.nan])
-def test_no_forecast_outranks_all_and_priorities_are_finite(fitness):
-    assert 0 < priority(sure_of(7), fitness) < priority(None, fitness) < math.inf
