@@ -21,7 +21,7 @@ llm:
   # forecast_model: openai/my-small-model # default: the leading model
   timeout: 10m                            # for one call
   concurrency: 4                          # calls in flight
-  forecast: true                          # forecast each proposal's speed, and measure the most promising first
+  forecast: true                          # ask the model to forecast its proposals' speed, for the gate
 
 search:
   # budget: 200                           # judged candidates, over the whole campaign
@@ -38,6 +38,14 @@ search:
   # guidance: true                        # evolve the prompts' advice
   # bottlenecks: true                     # name a parent's bottleneck in its prompt
   # lessons: true                         # true is your shared book, false is none; or a path
+
+surrogate:
+  # width: 4                              # proposals for each that is measured; 1 turns the gate off
+  # audit: 0.05                           # the share of the skipped that is measured anyway
+  # confidence: 0.25                      # a forecast with less skips nothing
+  # device_price: 2.5                     # dollars an hour, to weigh against a forecast's price
+  # learned: true                         # the forecaster that needs no key
+  # priors: [runs/earlier]                # campaigns that it starts from
 
 judge:
   # timeout: 5m                           # for one candidate, build included

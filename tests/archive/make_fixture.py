@@ -14,6 +14,7 @@ import archive
 import evolve
 from archive import migrations
 from tests.command import fenced
+from tests.forecast_trial import sure_of
 from tests.replayed_device import TASK, ReplayedDevice, in_language, kernel, listing
 from tests.scripted_llm import ScriptedLLM
 
@@ -21,7 +22,7 @@ TEMPLATE = 'PARAMS = {"COST": 2}\nCHOICES = {"COST": [0, 2]}'
 
 
 def campaign(folder):
-    """Two devices and two languages, with a repair, a port, a tuned template, a plan, guidance and a re-binning."""
+    """Two devices and languages, with a repair, a port, a tuned template, a plan, guidance, a gate and a re-binning."""
     numbers = itertools.count()
 
     def script(operation, messages):
@@ -46,6 +47,11 @@ def campaign(folder):
         evolve.rebin(out, ["memory", "roofline"], config=config)
         config.write_text(listing(second) + settings)
         evolve.run(task, out, budget=10, language=["cpp", "opencl"], **common)
+        config.write_text(listing(first) + settings)
+        first.delay_s, wide = 0.3, folder / "wide.py"
+        wide.write_text(kernel(2, extra=TEMPLATE.replace("[0, 2]", str([*range(40)]))))
+        evolve.run(task, out, budget=22, start=wide, config=config, quiet=True)
+        evolve.tell(out, evolve.ask(out, kind="forecast", config=config).id, sure_of(3), config=config)
     return out
 
 
