@@ -21,8 +21,6 @@ Speeds = Mapping[Point, float | None]
 _LEADERS = 3  # the fastest points, whose neighbours are offered
 _RUNNERS_UP = 64  # points that nearly won one choice, and are offered for the next
 _CLIMBERS = 3  # the first of those, whose neighbours are offered too
-LOCAL = 0
-LSTART = 10
 
 
 class PointTuner:
@@ -61,10 +59,6 @@ class PointTuner:
         with _one_thread():
             gains = self._chooser.gains(offered, speeds, list(self._pending))
         point, *self._runners_up = (offered[index] for index in np.argsort(-gains, kind="stable")[: _RUNNERS_UP + 1])
-        if LOCAL and len(speeds) >= LSTART and len(speeds) % LOCAL != 0 and leaders:
-            apart = (np.array(offered) != np.array(leaders[0])).sum(axis=1)
-            if (apart == 1).any():
-                point = offered[int(np.where(apart == 1, gains, -1).argmax())]
         offers.taken.add(point)
         self._pending[point] = None
         return point

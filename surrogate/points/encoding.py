@@ -11,10 +11,12 @@ Point = tuple[Any, ...]
 
 _MOST_NAMES = 32  # values of one parameter that get a column each; any more share them
 _STEPS = 8  # thresholds along one number
-_MOST_FACTORS = 6  # numbers whose products in pairs are described
-_PRODUCT_STEPS = 6
+_MOST_FACTORS = 6  # numbers whose products are described: in pairs, and of all
+_PRODUCT_STEPS = 4
 
-SHARES = {"name": 0.3, "rank": 0.5, "log": 0.5, "steps": 0.5, "power": 0.5, "twos": 0.3, "product": 1.0, "ptwos": 0.0}
+# How much each kind of column is expected to matter, beside the others of its parameter.
+_SHARES = {"name": 0.15, "rank": 0.5, "log": 0.5, "steps": 0.5, "power": 0.4, "twos": 0.3}
+_PRODUCTS_SHARE = 0.75  # for all products together, if every parameter is a size
 
 
 class Group(NamedTuple):
@@ -34,14 +36,19 @@ class Encoding:
         self.groups: list[Group] = []
         varied = sum(bool(axis.kinds) for axis in self._axes)
         for index, axis in enumerate(self._axes):
-            total = sum(SHARES[kind] for kind, _ in axis.kinds) * varied
-            self.groups += [Group(kind, (index,), width, SHARES[kind] / total) for kind, width in axis.kinds]
+            total = sum(_SHARES[kind] for kind, _ in axis.kinds) * varied
+            self.groups += [Group(kind, (index,), width, _SHARES[kind] / total) for kind, width in axis.kinds]
         sizes = [(index, part) for index, axis in enumerate(self._axes) for part in axis.sizes]
         sizes.sort(key=lambda each: -np.ptp(self._axes[each[0]].logs(each[1])))
-        self._products = [_Product(self._axes, *pair) for pair in itertools.combinations(sizes[:_MOST_FACTORS], 2)]
-        for product in self._products:
-            share = SHARES["product"] * min(len(sizes), _MOST_FACTORS) / (2 * varied * len(self._products))
+        factors = tuple(sizes[:_MOST_FACTORS])
+        weights: dict[tuple[tuple[int, int], ...], int] = dict.fromkeys(itertools.combinations(factors, 2), 1)
+        if len(factors) > 2:
+            weights[factors] = 2
+        self._products = [_Product(self._axes, each) for each in weights]
+        for product, weight in zip(self._products, weights.values(), strict=True):
+            share = _PRODUCTS_SHARE * len(factors) / varied * weight / sum(weights.values())
             self.groups.append(Group("product", product.parameters, _PRODUCT_STEPS, share))
+        self._powers = np.flatnonzero([group.kind == "power" for group in self.groups for _ in range(group.width)])
 
     def rows(self, points: Sequence[Point]) -> np.ndarray:
         """A row for each of one or more points, with the columns of `groups` in order."""
@@ -49,6 +56,10 @@ class Encoding:
         codes = [np.fromiter(map(axis.__getitem__, values), np.intp, len(points)) for axis, values in columns]
         own = [axis.table.take(each, axis=0) for axis, each in zip(self._axes, codes, strict=True)]
         return np.hstack(own + [product.columns(codes) for product in self._products])
+
+    def roundness(self, rows: np.ndarray) -> np.ndarray:
+        """Higher where more values are powers of two. Over the choices, its variance is one or it is all zero."""
+        return rows[:, self._powers].sum(axis=1, dtype=float) / math.sqrt(len(self._powers) or 1)
 
 
 class _Axis(dict[Any, int]):
@@ -61,7 +72,7 @@ class _Axis(dict[Any, int]):
         alike = len({len(each) for each in parts}) == 1
         self._numbers = np.array(parts if alike else [()] * len(parts), float)
         self._levels = [np.unique(column) for column in self._numbers.T]
-        self.sizes = [part for part, levels in enumerate(self._levels) if len(levels) > 1 and levels[0] > 0]
+        self.sizes = [part for part, levels in enumerate(self._levels) if 0 < 1.01 * levels[0] < levels[-1]]
         blocks = list(self._describe(np.arange(len(self)), self._numbers))
         self._scales = [(block.mean(axis=0), math.sqrt(block.var(axis=0).sum())) for _, block in blocks]
         self.kinds = [(kind, b.shape[1]) for (kind, b), (_, spread) in zip(blocks, self._scales, strict=True) if spread]
@@ -103,20 +114,20 @@ class _Axis(dict[Any, int]):
 
 
 class _Product:
-    """Steps along the product of two sizes, as tiles and blocks multiply into threads, registers and bytes."""
+    """Steps along the product of some sizes, as tiles and blocks multiply into threads, registers and bytes."""
 
-    def __init__(self, axes: Sequence[_Axis], *factors: tuple[int, int]) -> None:
+    def __init__(self, axes: Sequence[_Axis], factors: Sequence[tuple[int, int]]) -> None:
         self.parameters = tuple(dict.fromkeys(index for index, _ in factors))
         self._factors = [(axes[index], index, part) for index, part in factors]
-        first, second = (axis.logs(part) for axis, _, part in self._factors)
-        logs = np.add.outer(*(np.quantile(each, np.linspace(0, 1, 16)) for each in (first, second))).ravel()
+        spaced = [np.quantile(axis.logs(part), np.linspace(0, 1, 256)) for axis, _, part in self._factors]
+        logs = np.random.default_rng(0).permuted(spaced, axis=1).sum(axis=0)
         self._edges = np.linspace(logs.min(), logs.max(), _PRODUCT_STEPS + 1, dtype=np.float32)
         steps = self._steps(logs.astype(np.float32))
         self._mean, self._spread = steps.mean(axis=0), math.sqrt(steps.var(axis=0).sum())
 
     def columns(self, codes: Sequence[np.ndarray]) -> np.ndarray:
-        first, second = (axis.logs(part)[codes[index]] for axis, index, part in self._factors)
-        return (self._steps(first + second) - self._mean) / self._spread
+        logs = np.sum([axis.logs(part)[codes[index]] for axis, index, part in self._factors], axis=0)
+        return (self._steps(logs) - self._mean) / self._spread
 
     def _steps(self, logs: np.ndarray) -> np.ndarray:
         return np.clip((logs - self._edges[:-1, None]) / (self._edges[1] - self._edges[0]), 0, 1).T

@@ -8,7 +8,7 @@ import numpy as np
 from surrogate.points.encoding import Encoding, Point
 
 _FAVOURITES = 256
-_SAMPLE = 2048  # results from which those that a prior lacks are estimated
+_SAMPLE = 1024  # results from which those that a prior lacks are estimated
 _RIDGE = 1.0
 
 
@@ -22,8 +22,7 @@ class Prior:
         self._best = float(values.max())
         self.favourites = [points[index] for index in np.argsort(-values, kind="stable")[:_FAVOURITES]]
         drawn = rng.sample(range(len(points)), min(len(points), _SAMPLE))
-        self.sample = [points[index] for index in drawn]
-        rows, shares = encoding.rows(self.sample).astype(float), values[drawn] / self._best
+        rows, shares = encoding.rows([points[index] for index in drawn]).astype(float), values[drawn] / self._best
         self._centre, self._level = rows.mean(axis=0), shares.mean()
         rows -= self._centre
         self._slopes = np.linalg.solve(rows.T @ rows + _RIDGE * np.eye(rows.shape[1]), rows.T @ (shares - self._level))

@@ -7,10 +7,12 @@ import numpy as np
 
 from surrogate.points.encoding import Group
 
-JOINT, ADD, NOISE, REACH, LEVEL = 0.6, 0.4, 0.02, 0.5, 1.0
-S_PARAM, S_KIND, S_OWN, S_ALL, S_NOISE = 1.0, 0.5, 1.0, 0.7, 1.0
-RATE = 0.15
-SMOOTH = 1
+# Variances that are expected before anything is learnt.
+_JOINT, _LINEAR, _NOISE, _LEVEL = 0.6, 0.4, 0.01, 1.0
+_NEAR = 0.5  # half the expected squared distance between two random points, in length scales
+# Standard deviations of the terms in a weight's logarithm.
+_BY_PARAMETER, _BY_KIND, _BY_GROUP, _BY_PART, _BY_NOISE = 1.0, 0.8, 0.8, 0.3, 1.0
+_RATE = 0.15
 
 
 class Forecast(NamedTuple):
@@ -30,18 +32,18 @@ class Process:
         count = len(groups)
         self._group_of = np.repeat(np.arange(count), [group.width for group in groups])
         shares = np.array([group.share for group in groups])
-        self._expected = np.concatenate([REACH * shares, ADD * shares, [JOINT, NOISE]])
+        self._expected = np.concatenate([_NEAR * shares, _LINEAR * shares, [_JOINT, _NOISE]])
         parameters = sorted({index for group in groups for index in group.parameters})
         kinds = sorted({group.kind for group in groups})
         shared = np.zeros((count, len(parameters) + len(kinds)))
         for row, group in zip(shared, groups, strict=True):
             for index in group.parameters:
-                row[parameters.index(index)] = S_PARAM / len(group.parameters)
-            row[len(parameters) + kinds.index(group.kind)] = S_KIND
-        parts = S_ALL * np.repeat(np.eye(2), count, axis=0)
-        terms = np.hstack([np.tile(np.hstack([shared, S_OWN * np.eye(count)]), (2, 1)), parts])
+                row[parameters.index(index)] = _BY_PARAMETER / len(group.parameters)
+            row[len(parameters) + kinds.index(group.kind)] = _BY_KIND
+        parts = _BY_PART * np.repeat(np.eye(2), count, axis=0)
+        terms = np.hstack([np.tile(np.hstack([shared, _BY_GROUP * np.eye(count)]), (2, 1)), parts])
         self._terms = np.zeros((2 * count + 2, terms.shape[1] + 2))
-        self._terms[:-2, :-2], self._terms[-2, -2], self._terms[-1, -1] = terms, S_ALL, S_NOISE
+        self._terms[:-2, :-2], self._terms[-2, -2], self._terms[-1, -1] = terms, _BY_PART, _BY_NOISE
         self._learnt = np.zeros(self._terms.shape[1])
         self._pace = np.ones_like(self._learnt)
 
@@ -51,19 +53,19 @@ class Process:
         for _ in range(steps):
             slope = self._terms.T @ self._slope(rows, values) - self._learnt
             self._pace = 0.8 * self._pace + 0.2 * slope**2
-            self._learnt += RATE * slope / np.sqrt(self._pace + 0.1)
+            self._learnt += _RATE * slope / np.sqrt(self._pace + 0.1)
 
     def forecast(self, rows: np.ndarray, values: np.ndarray, asked: np.ndarray) -> Forecast:
         """`rows` may go on past `values`: those are being measured, so they lessen the doubt and leave the mean."""
         near, linear, joint, noise = self._weights()
         known = rows.astype(float)
-        among = joint * _matern(known, known, near)[0] + (known * linear) @ known.T + LEVEL
+        among = joint * _matern(known, known, near)[0] + (known * linear) @ known.T + _LEVEL
         root = np.linalg.inv(np.linalg.cholesky(among + noise * np.eye(len(rows)))).astype(np.float32)
         near, linear = near.astype(np.float32), linear.astype(np.float32)
-        across = joint * _matern(rows, asked, near)[0] + (rows * linear) @ asked.T + LEVEL
+        across = joint * _matern(rows, asked, near)[0] + (rows * linear) @ asked.T + _LEVEL
         whitened, count = root @ across, len(values)
         mean = (root[:count, :count] @ values.astype(np.float32)) @ whitened[:count]
-        variance = joint + LEVEL + np.square(asked) @ linear - np.einsum("ij,ij->j", whitened, whitened)
+        variance = joint + _LEVEL + np.square(asked) @ linear - np.einsum("ij,ij->j", whitened, whitened)
         return Forecast(mean.astype(float), np.sqrt(np.maximum(variance, 1e-6), dtype=float))
 
     def _weights(self) -> tuple[np.ndarray, np.ndarray, float, float]:
@@ -75,7 +77,7 @@ class Process:
         """Of the log likelihood, in the logarithm of each weight."""
         near, linear, joint, noise = self._weights()
         correlation, fall = _matern(rows, rows, near)
-        inverse = np.linalg.inv(joint * correlation + (rows * linear) @ rows.T + LEVEL + noise * np.eye(len(rows)))
+        inverse = np.linalg.inv(joint * correlation + (rows * linear) @ rows.T + _LEVEL + noise * np.eye(len(rows)))
         solved = inverse @ values
         pull = (np.outer(solved, solved) - inverse) / 2
         apart = -1.5 * joint * pull * fall

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from mutators.constraints import Constraint
-from mutators.parameters import mutate_parameters, space_size
+from mutators.parameters import explain_template, mutate_parameters, space_size
 
 SOURCE = """\
 LIMIT = 512
@@ -117,3 +117,19 @@ def test_malformed_declarations_give_nothing(old, new):
 )
 def test_constraints(text, holds):
     assert Constraint(text).holds({"A": 8, "B": 0}) is holds
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("CHOICES", "OPTIONS", "declares no CHOICES"),
+        ("LIMIT = 512", "LIMIT = (", "not valid Python: line"),
+        ("(1, 2, 4)", "range(4)", "CHOICES, line 4, must be written out as a literal"),
+        ("(1, 2, 4)", "[]", "CHOICES['UNROLL'] must be a list of one or more"),
+        ('"UNROLL": (', '"ABSENT": (', "'ABSENT', which is not in PARAMS"),
+        ("<= LIMIT", "<= ABSENT", "names ABSENT"),
+    ],
+)
+def test_a_malformed_template_is_explained(old, new, cause):
+    assert explain_template(SOURCE) is None
+    assert cause in explain_template(SOURCE.replace(old, new))

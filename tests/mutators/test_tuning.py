@@ -1,12 +1,16 @@
+import dataclasses
 import itertools
 import math
+import operator
 import random
 import statistics
 
 import pytest
+import threadpoolctl
 
-from evolve.tuner import Tuner
+from evolve.tuner import PointTuner, Tuner
 from mutators.parameters import mutate_parameters, read_template
+from surrogate.points.chooser import Chooser
 
 SIZES = [1, 2, 4, 8, 16, 32, 64]
 SOURCE = f"""\
@@ -81,3 +85,90 @@ def test_a_vast_space_is_not_enumerated():
     tuner = Tuner(source, random.Random(0))
     tuner.observe(source, 1.0)
     assert tuner.size == 7**60 and tuner.next()[1] != source
+
+
+def declared(choices, *constraints):
+    params = {name: values[0] for name, values in choices.items()}
+    return read_template(f"PARAMS = {params}\nCHOICES = {choices}\nCONSTRAINTS = {list(constraints)}").space
+
+
+def measure(tuner, speed, count):
+    points = []
+    for point in itertools.islice(iter(tuner.next, None), count):
+        tuner.observe(point, speed(point))
+        points.append(point)
+    return points
+
+
+def bowl(point):
+    return 1 / (1 + sum(math.log2(value / 6) ** 2 for value in point) / 8)
+
+
+MILLION = dict.fromkeys("ABCDEF", (1, 2, 3, 4, 6, 8, 12, 16, 24, 32))
+
+
+def test_a_million_points_are_searched_within_the_constraints_and_never_listed():
+    space, checks = declared(MILLION, "A * B <= 64", "C % D == 0"), itertools.count()
+    counted = dataclasses.replace(space, allows=lambda point: next(checks) >= 0 and space.allows(point))
+    points = measure(PointTuner(counted, random.Random(0)), bowl, 60)
+    assert len(set(points)) == 60 and all(a * b <= 64 and c % d == 0 for a, b, c, d, _, _ in points)
+    assert max(map(bowl, points)) > 0.9
+    assert next(checks) < space.size / 10
+
+
+def test_every_point_of_a_tightly_tied_space_is_found():
+    points = measure(
+        PointTuner(declared(MILLION, "A == B", "B == C", "C == D", "D == E == F"), random.Random(0)), bowl, 99
+    )
+    assert sorted(points) == [(value,) * 6 for value in MILLION["A"]]
+
+
+def test_an_impossible_space_gives_nothing():
+    assert PointTuner(declared(MILLION, "A + B + C + D + E + F < 0"), random.Random(0)).next() is None
+
+
+def test_a_prior_s_best_points_are_left_out_if_the_constraints_forbid_them():
+    prior = {(a, b): float(a * b) for a in SIZES for b in SIZES}
+    tuner = PointTuner(declared({"A": SIZES, "B": SIZES}, "A * B <= 64"), random.Random(0), [prior, {}, {(1, 1): None}])
+    products = [a * b for a, b in measure(tuner, prior.get, 99)]
+    assert max(products[:3]) == max(products) == 64
+
+
+@pytest.mark.parametrize("failure", [None, 0.0, math.nan, math.inf])
+def test_a_small_working_region_is_found_and_kept(failure):
+    def speed(point):
+        return bowl(point) if point[0] * point[1] <= 4 else failure
+
+    runs = [measure(PointTuner(declared(MILLION), random.Random(seed)), speed, 40) for seed in range(3)]
+    assert statistics.fmean(a * b <= 4 for run in runs for a, b, *_ in run[20:]) > 0.4  # 8% of the space works
+
+
+def test_points_in_flight_are_spread_out_and_may_return_in_any_order():
+    tuner, seen = PointTuner(declared(MILLION), random.Random(0)), []
+    for _ in range(12):
+        batch = [tuner.next() for _ in range(6)]
+        tuner.skip(batch[0])
+        for point in reversed(batch[1:]):
+            tuner.observe(point, bowl(point))
+        seen += batch
+    assert all(sum(map(operator.ne, *pair)) > 1 for pair in itertools.combinations(seen[:6], 2))
+    assert len(set(seen)) == 72 and max(map(bowl, seen)) > 0.85
+
+
+def test_the_seed_decides_past_the_bound_of_the_fit():
+    space = declared({"A": SIZES, "B": SIZES, "C": SIZES})
+    first, again, other = (measure(PointTuner(space, random.Random(seed)), bowl, 140) for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_it_computes_on_one_thread(monkeypatch):
+    gains, threads = Chooser.gains, set()
+
+    def watched(*arguments):
+        threads.update(pool["num_threads"] for pool in threadpoolctl.threadpool_info() if "numpy" in pool["filepath"])
+        return gains(*arguments)
+
+    monkeypatch.setattr(Chooser, "gains", watched)
+    with threadpoolctl.threadpool_limits(2):
+        tune(hill, 0, 2)
+    assert threads <= {1}
