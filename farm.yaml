@@ -41,8 +41,8 @@ search:
 
 surrogate:
   # width: 4                              # proposals for each that is measured; 1 turns the gate off
-  # audit: 0.05                           # the share of the skipped that is measured anyway
-  # confidence: 0.25                      # a forecast with less skips nothing
+  # audit: 0.02                           # the share of the skipped that is measured anyway
+  # confidence: 0.1                       # a forecast with less skips nothing
   # device_price: 2.5                     # dollars an hour, to weigh against a forecast's price
   # learned: true                         # the forecaster that needs no key
   # priors: [runs/earlier]                # campaigns that it starts from

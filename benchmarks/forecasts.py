@@ -16,6 +16,7 @@ import sqlite3
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pools
 import suite
 
@@ -26,6 +27,7 @@ from device_agents.judge.judge import Judge
 from device_agents.records import Measurement, Ratio, Reason, Task
 from evolve.config import Config
 from surrogate import metrics, odds
+from surrogate.bins import BINS, bin_of
 from surrogate.cases import Case, Forecast, Kernel, Labelled, Setting
 from surrogate.learned import Learner
 from surrogate.llm import read_forecast
@@ -74,17 +76,19 @@ def keep(folder: Path) -> None:
 def report() -> None:
     replies = {row["id"]: row["reply"] for row in map(json.loads, REPLIES.read_text().splitlines())}
     speeds, cases = pools.speeds(), list[Labelled]()
-    made: dict[str, list[Forecast | None]] = {"Capable model": [], "Learned": [], "Both, evenly": []}
+    made = {name: list[Forecast | None]() for name in ("Capable model", "Learned", "Both, evenly", "Base rate")}
     for task, pool in pools.written().items():
         (known, asked), learner, setting = split(pool, speeds), Learner(), Setting(task, "device")
         for each in known:
             learner.observe(setting, anchor := Kernel(each.source, speeds[each.id]))
+        seen = np.bincount([bin_of(speeds[each.id] / speeds[known[-1].id]) for each in known], minlength=len(BINS)) + 1
+        usual = Forecast(tuple(seen / seen.sum()), 1 / (len(known) + 2))
         for each in (each for each in asked if each.id in replies):
             case = Case(setting, anchor, Kernel(each.source))
             cases.append(Labelled(case, speeds[each.id] / speeds[known[-1].id] if each.id in speeds else None, task))
             both = {LLM: read_forecast(replies[each.id]), LEARNED: learner.forecast([case])[0]}
             mixed = odds.forecast_of(TrackRecord().combine({name: f for name, f in both.items() if f}))
-            for column, forecast in zip(made.values(), (*both.values(), mixed), strict=True):
+            for column, forecast in zip(made.values(), (*both.values(), mixed, usual), strict=True):
                 column.append(forecast)
     made["Chance"] = [metrics.IGNORANCE] * len(cases)
     print(f"{len(cases)} candidates in {len({case.pool for case in cases})} pools\n")

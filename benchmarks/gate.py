@@ -1,7 +1,9 @@
 """Replay pools of really measured candidates through the gate, beside the same order with no gate.
 
-A seed shuffles a pool into the order of its proposals. With no gate each is measured in turn. The gate, with its
-default settings and the learned forecaster alone, starts from nothing and sees only the timings that it has paid for.
+A pool is proposed in the order of its recording, or shuffled by the seed. With no gate each is measured in turn. The
+gate, with its default settings and the learned forecaster alone, starts from nothing and sees only the timings that it
+has paid for. The figures are the mean measurements to reach 97% of the pool's best with no gate, and then the share of
+those that the gate needs, and that a blind choice among as many proposals does.
 """
 
 import argparse
@@ -50,12 +52,20 @@ def gated(order: list[Kernel], parents: dict[str, str], rng: random.Random, poli
         yield kernel
 
 
+def blind(order: list[Kernel], rng: random.Random, width: int) -> Iterator[Kernel]:
+    """A control, which looks as far ahead as the gate, and chooses at random."""
+    seen: list[Kernel] = []
+    for taken in range(len(order)):
+        seen += order[(taken + 1) * width if taken else 0 : (taken + 2) * width]
+        yield seen.pop(rng.randrange(len(seen)))
+
+
 def needed(measured: Iterator[Kernel], best: float) -> int:
     return next(count for count, kernel in enumerate(measured, 1) if (kernel.speed or 0) >= TARGET * best)
 
 
-def cells(ungated: float, with_gate: float) -> str:
-    return f"{ungated:.1f} | {with_gate:.1f} | {with_gate / ungated:.2f}"
+def cells(*counts: float) -> str:
+    return " | ".join(f"{a:.1f} | {b / a:.2f} | {c / a:.2f}" for a, b, c in (counts[:3], counts[3:]))
 
 
 def main() -> None:
@@ -64,7 +74,8 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--width", type=int, default=Policy.width)
     options = parser.parse_args()
-    print(f"| Task | Pool | Within {1 - TARGET:.0%} of its best | Ungated | Gated | Share |\n| --- |" + " ---: |" * 5)
+    print("| Task | Pool | Near its best | As recorded: ungated | gate | blind | Shuffled: ungated | gate | blind |")
+    print("| --- |" + " ---: |" * 8)
     speeds, rows = pools.speeds(), []
     for task, pool in pools.written().items():
         if options.only and not task.startswith(tuple(options.only)):
@@ -75,8 +86,10 @@ def main() -> None:
         best, parents, counts = max(k.speed or 0 for k in kernels), {each.id: each.parent for each in pool}, []
         for seed in range(options.seeds):
             rng = random.Random(f"{task} {seed}")
-            order = rng.sample(kernels, len(kernels))
-            counts.append((needed(iter(order), best), needed(gated(order, parents, rng, Policy(options.width)), best)))
+            orders = kernels, rng.sample(kernels, len(kernels))
+            policy = Policy(options.width)
+            ways = ((iter(o), gated(o, parents, rng, policy), blind(o, rng, policy.width)) for o in orders)
+            counts.append([needed(measured, best) for way in ways for measured in way])
         rows.append([statistics.fmean(column) for column in zip(*counts, strict=True)])
         near = sum((kernel.speed or 0) >= TARGET * best for kernel in kernels)
         print(f"| {task} | {len(pool)} | {near} | {cells(*rows[-1])} |", flush=True)

@@ -25,8 +25,8 @@ class Policy:
     """
 
     width: int = 4
-    audit: float = 0.05
-    confidence: float = 0.25
+    audit: float = 0.02
+    confidence: float = 0.1
     device_price: float | None = None
 
 

@@ -1,7 +1,7 @@
 """What a forecaster is shown, and what it says."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from archive.descriptors.figures import MEASURED
@@ -110,8 +110,12 @@ class Forecast:
 
     @property
     def confidence(self) -> float:
-        """One minus the entropy of the bins, as a share of its most: 0 for an even spread, and 1 for certainty."""
-        return max(0.0, 1 + sum(p * math.log(p) for p in self.probabilities if p > 0) / math.log(len(BINS)))
+        return confidence_of(self.probabilities)
+
+
+def confidence_of(chances: Sequence[float]) -> float:
+    """One minus their entropy, as a share of its most: 0 for an even spread, and 1 for certainty."""
+    return max(0.0, 1 + sum(p * math.log(p) for p in chances if p > 0) / math.log(len(chances)))
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,27 @@ import time
 from collections.abc import Mapping
 
 from archive.gate_reports import GateReport
+from archive.records import BEST
 from device_agents.records import MIN_GAIN
 from surrogate import odds
 from surrogate.audit import Audit, Policy
-from surrogate.cases import Forecast
+from surrogate.bins import bin_of
+from surrogate.cases import Forecast, confidence_of
 from surrogate.learned import Learner
 from surrogate.tickets import LEARNED, LLM, Decision, Outcome, Passage, Ticket
 
 Bars = Mapping[str, float]
 """By title, the speed of its holder."""
+
+_CELL_WORTH = 0.1  # of winning a cell, beside becoming the best
+_CLEARLY_SLOWER = bin_of(0.99)  # bins
+_RESERVE = 48  # the latest skipped, which later results may yet speak for
+
+
+def _certainty(forecast: Forecast) -> float:
+    """Its confidence, with a failure and all the clearly slower bins as one outcome, since none of them wins."""
+    passing = [(1 - forecast.failure) * chance for chance in forecast.probabilities[_CLEARLY_SLOWER:]]
+    return confidence_of((1 - sum(passing), *passing))
 
 
 class Gate:
@@ -28,6 +40,7 @@ class Gate:
         self.waiting: dict[str, Ticket] = {}
         self.changed: dict[str, Passage] = {}
         self._owed: dict[str, Ticket] = {}  # deferred, or drawn for the audit
+        self._reserve: dict[str, Ticket] = {}
         self._credit = policy.width - 1  # how many may be skipped before the next is taken
         self._ranked_for: tuple[int, Bars] | None = None
 
@@ -55,6 +68,7 @@ class Gate:
     def add(self, ticket: Ticket) -> None:
         passage = ticket.passage
         self.audit.count(skipped=-(passage.decision is Decision.SKIPPED))
+        self._reserve.pop(passage.id, None)
         if passage.decision not in (Decision.DEFERRED, Decision.AUDITED):
             passage.decision = Decision.WAITING
         (self.waiting if passage.decision is Decision.WAITING else self._owed)[passage.id] = ticket
@@ -90,7 +104,7 @@ class Gate:
         passage.seconds[name] = passage.seconds.get(name, 0.0) + seconds
 
     def rank(self, tickets: list[Ticket], bars: Bars) -> None:
-        """Forecast them afresh. A chance is the number of titles that a ticket can be expected to win."""
+        """Forecast them afresh. A ticket's chance adds up those of its titles, each by its worth."""
         if tickets and self._learner and self._learner.ready and not self.audit.too_costly(LEARNED):
             began = time.monotonic()
             forecasts = self._learner.forecast([ticket.case for ticket in tickets])
@@ -103,14 +117,16 @@ class Gate:
             passage = ticket.passage
             used = {name: passage.forecasts[name] for name in heeded if name in passage.forecasts}
             mixed, anchor = self.audit.record.combine(used), ticket.case.anchor.speed or 1.0
-            passage.chance = sum(odds.chance_of(mixed, MIN_GAIN * bars.get(t, 0.0) / anchor) for t in ticket.titles)
+            passage.chance = sum(
+                (1.0 if title == BEST else _CELL_WORTH) * odds.chance_of(mixed, MIN_GAIN * bars.get(title, 0) / anchor)
+                for title in ticket.titles
+            )
             passage.combined = combined = odds.forecast_of(mixed) if used else None
-            certainty = combined.failure + (1 - combined.failure) * combined.confidence if combined else -1.0
-            ticket.sure = certainty >= self._policy.confidence
+            ticket.sure = combined is not None and _certainty(combined) >= self._policy.confidence
 
     def _rank_the_waiting(self, bars: Bars) -> None:
         if (state := (self._learner.revision if self._learner else 0, dict(bars))) != self._ranked_for:
-            self.rank([*self.waiting.values()], bars)
+            self.rank([*self.waiting.values(), *self._reserve.values()], bars)
             self._ranked_for = state
 
     def trim(self, keep: int, bars: Bars) -> None:
@@ -129,7 +145,8 @@ class Gate:
                 self._owe(ticket, Decision.AUDITED if ticket.sure else Decision.DEFERRED)
             else:
                 self.audit.count(skipped=1)
-                self._decide(self.waiting.pop(passage.id), Decision.SKIPPED)
+                self._reserve[passage.id] = self._decide(self.waiting.pop(passage.id), Decision.SKIPPED)
+        self._reserve = dict([*self._reserve.items()][-_RESERVE:])
 
     def _owe(self, ticket: Ticket, decision: Decision) -> None:
         self._owed[ticket.passage.id] = self.waiting.pop(ticket.passage.id)
@@ -154,9 +171,11 @@ class Gate:
             self.rank([ticket], bars)  # so that the record goes on, and a forecaster can win back its place
             return self._decide(ticket, Decision.UNGATED)
         self._rank_the_waiting(bars)
-        ticket = max(self.waiting.values(), key=lambda each: each.passage.chance)
-        self._credit = min(self._credit + self._policy.width - 1, self._policy.width * len(self.waiting))
-        return self._decide(self.waiting.pop(ticket.passage.id), Decision.CHOSEN)
+        ticket = max((*self.waiting.values(), *self._reserve.values()), key=lambda each: each.passage.chance)
+        id, width = ticket.passage.id, self._policy.width
+        self._credit = min(self._credit + width - (id in self.waiting), width * len(self.waiting))
+        self.audit.count(skipped=-(id in self._reserve))
+        return self._decide(self.waiting.pop(id, None) or self._reserve.pop(id), Decision.CHOSEN)
 
     def _told(self) -> list[Ticket]:
         """With no LLM to ask, forecasts may still have come through `tell`."""
@@ -164,8 +183,8 @@ class Gate:
 
     def let_through(self, ticket: Ticket) -> Ticket:
         """It is measured without having been chosen: a device would otherwise idle, or a user has asked for it."""
-        self.waiting.pop(ticket.passage.id, None)
-        self._owed.pop(ticket.passage.id, None)
+        for held in (self.waiting, self._owed, self._reserve):
+            held.pop(ticket.passage.id, None)
         skipped = ticket.passage.decision is Decision.SKIPPED
         self.audit.count(skipped=-skipped)
         return self._decide(ticket, Decision.REVIVED if skipped else Decision.UNGATED)

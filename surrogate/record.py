@@ -73,20 +73,20 @@ class TrackRecord:
         return np.asarray(chances / chances.sum(axis=1, keepdims=True))
 
     def combine(self, forecasts: Mapping[str, Forecast]) -> np.ndarray:
-        """The odds: a mixture of the recalibrated forecasts and the base rate."""
-        names = sorted(forecasts)
+        """The odds: a mixture of the recalibrated forecasts, or with none, the base rate."""
+        if not (names := sorted(forecasts)):
+            return self._usual
         ways = (slice(way, way + 1) for way in map(self._way, names))
         members = [self._recalibrated(forecasts[name], way)[0] for name, way in zip(names, ways, strict=True)]
-        return np.asarray(self.weights(names) @ np.array([*members, self._usual]))
+        return np.asarray(self.weights(names) @ np.array(members))
 
     def weights(self, names: Iterable[str]) -> np.ndarray:
-        """For these and then the base rate: the mixture that would have done best where all of them forecast."""
+        """The mixture that would have done best where all of them forecast."""
         if (key := tuple(names)) not in self._weights:
-            rows = [[*map(r.given.get, key), r.usual] for r in self._results if r.given.keys() >= {*key}]
-            chances, first = np.array(rows).reshape(-1, len(key) + 1), np.array([1.0] * len(key) + [0.25])
-            weights = first / first.sum()
-            for _ in range(30):
-                credit = (chances * weights / (chances @ weights)[:, None]).sum(axis=0) + first
+            rows = [[*map(r.given.get, key)] for r in self._results if r.given.keys() >= {*key}]
+            chances, weights = np.array(rows).reshape(-1, len(key)), np.full(len(key), 1 / len(key))
+            for _ in range(30 * (len(key) > 1)):
+                credit = (chances * weights / (chances @ weights)[:, None]).sum(axis=0) + 1
                 weights = credit / credit.sum()
             self._weights[key] = weights
         return self._weights[key]

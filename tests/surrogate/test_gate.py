@@ -13,7 +13,7 @@ from surrogate.tickets import LEARNED, LLM, Decision, Outcome, Passage, Ticket
 
 BARS = {"best": 4.0, "strong cell": 4.0, "weak cell": 1.0}
 EVEN = Forecast((1 / len(BINS),) * len(BINS))
-IDS = map(str, itertools.count())
+IDS, TRUTH = map(str, itertools.count()), {}
 
 
 def sure_of(speedup, failure=0.0):
@@ -35,15 +35,14 @@ def enter(gate, forecast, cell="strong cell", anchor=4.0, seconds=0.0, cost_usd=
 
 
 def rounds(gate, count, forecaster, **costs):
-    """Each round proposes four, and measures what the gate gives."""
-    rng, truth = random.Random(1), {}
+    """Each round proposes as many as the gate has room for, and measures one."""
+    rng = random.Random(1)
     for _ in range(count):
-        for speedup in (rng.choice([0.3, 0.6, 0.8, 1.2, 1.6]) for _ in range(4)):
-            truth[enter(gate, forecaster(speedup, rng), **costs).passage.id] = speedup
+        for speedup in (rng.choice([0.3, 0.6, 0.8, 1.2, 1.6]) for _ in range(gate.room(1))):
+            TRUTH[enter(gate, forecaster(speedup, rng), **costs).passage.id] = speedup
         gate.trim(1, BARS)
-        while ticket := gate.take(BARS):
-            speedup = truth[ticket.passage.id]
-            gate.settle(ticket.passage, Outcome(speedup, speedup > 1))
+        passage = gate.take(BARS).passage
+        gate.settle(passage, Outcome(TRUTH[passage.id], TRUTH[passage.id] > 1))
     return gate.report()
 
 
@@ -70,6 +69,15 @@ def test_without_a_confident_forecast_it_is_measured(forecast):
     assert [gate.take(BARS), gate.take(BARS)] == [doubtful, good] and doubtful.passage.decision is Decision.DEFERRED
 
 
+def test_a_skipped_one_is_chosen_after_all_once_the_others_cannot_win():
+    gate = new_gate()
+    skipped, kept = enter(gate, sure_of(1.2), "weak cell", anchor=1.0), enter(gate, sure_of(1.2))
+    gate.trim(1, BARS)
+    assert skipped.passage.decision is Decision.SKIPPED and gate.report().skipped == 1
+    assert gate.take(BARS | {"best": 9.0, "strong cell": 9.0}) is skipped and gate.report().skipped == 0
+    assert [gate.take(BARS), gate.take(BARS)] == [kept, None]
+
+
 def test_none_is_skipped_before_its_forecast_has_come():
     gate = new_gate()
     for _ in range(5):
@@ -91,7 +99,7 @@ def test_a_share_of_the_skipped_is_measured_and_a_revived_one_saves_nothing():
 
 def test_a_good_forecaster_is_kept_and_saves_three_in_four():
     report = rounds(new_gate(), 40, lambda speedup, rng: sure_of(speedup))
-    assert (report.standing_down, report.skipped) == (False, 120) and report.calibration_error < 0.1
+    assert not report.standing_down and 115 <= report.skipped <= 120 and report.calibration_error < 0.1
 
 
 @pytest.mark.parametrize(
