@@ -5,6 +5,7 @@ Kernel Tuner is not a dependency: `pip install kernel_tuner==1.5.0`, or pass `--
 """
 
 import argparse
+import gc
 import importlib.util
 import json
 import math
@@ -86,6 +87,7 @@ def as_cache(recording: Recording) -> str:
 
 
 def choice_times_ms(tuner: PointTuner, speed: Callable[[Point], float | None]) -> list[float]:
+    gc.collect()  # of what imports and earlier runs left
     times_ms = []
     for _ in range(TIMED_CHOICES):
         start = time.perf_counter()

@@ -2,6 +2,7 @@
 
 import collections
 import csv
+import gc
 import gzip
 import io
 import itertools
@@ -23,6 +24,7 @@ MAX_BYTES = 256 << 20  # after unpacking
 MAX_LINES = 4_000_000
 
 _MOST_TITLE_LINES = 20
+_MANY_POINTS = 50_000
 _MOST_PRIOR_POINTS = 2_000_000
 _WORKED = frozenset({"", "ok", "success", "correct", "pass", "passed", "valid"})
 _NO_TIME = frozenset({"", "-", "na", "n/a", "#n/a", "none", "null"})
@@ -60,7 +62,10 @@ def read_recording(path: str | os.PathLike[str], what: str = "recording") -> Rec
     # The order of the rows could betray their timings, so the space has its own.
     mixed = any(len({isinstance(value, str) for value in values}) > 1 for values in choices.values())
     listed = sorted(times_ms, key=(lambda point: tuple(map(_order, point))) if mixed else None)
-    space = Space(choices, frozenset(listed).__contains__, math.prod(map(len, choices.values())), listed)
+    # Unlike a set and a list, these drop out of the garbage collector's sight.
+    space = Space(choices, dict.fromkeys(listed).__contains__, math.prod(map(len, choices.values())), tuple(listed))
+    if len(listed) > _MANY_POINTS:
+        gc.collect()  # its one pass over them would otherwise hold up a choice
     return Recording(label, space, times_ms, min(filter(None, times_ms.values())))
 
 

@@ -21,6 +21,7 @@ Speeds = Mapping[Point, float | None]
 _LEADERS = 3  # the fastest points, whose neighbours are offered
 _RUNNERS_UP = 64  # points that nearly won one choice, and are offered for the next
 _CLIMBERS = 3  # the first of those, whose neighbours are offered too
+_MOST_VALUES = 16_000  # in the points weighed for one choice, so a space of many parameters has fewer weighed
 
 
 class PointTuner:
@@ -30,7 +31,8 @@ class PointTuner:
     """
 
     def __init__(self, space: Space, rng: random.Random, priors: Sequence[Speeds] = ()) -> None:
-        self._offers = Offers(space, rng)
+        self._offers, self._rng = Offers(space, rng), rng
+        self._most_offered = max(_MOST_VALUES // len(space.choices), _RUNNERS_UP)
         with _one_thread():
             self._chooser = Chooser(list(space.choices.values()), rng, priors)
         self._favourites = list(filter(space.allows, self._chooser.favourites))
@@ -56,6 +58,8 @@ class PointTuner:
         offered = list(dict.fromkeys(offers.around(leaders + kept[:_CLIMBERS]) + kept + offers.anywhere()))
         if not offered:
             return None
+        if len(offered) > self._most_offered:
+            offered = self._rng.sample(offered, self._most_offered)
         with _one_thread():
             gains = self._chooser.gains(offered, speeds, list(self._pending))
         point, *self._runners_up = (offered[index] for index in np.argsort(-gains, kind="stable")[: _RUNNERS_UP + 1])

@@ -25,7 +25,7 @@ class Offers:
         self._checks = min(_MOST_CHECKS, space.most_tries // 12 + 1)
         self._neighbours: dict[Point, list[Point]] = {}
         self._unvisited = space.search(rng)
-        self._pool = list(space.listed)
+        self._pool: Sequence[Point] = space.listed
         self._whole = bool(space.listed)
         if not self._whole:
             found = self._visit(space.most_tries)
@@ -34,7 +34,7 @@ class Offers:
     def anywhere(self) -> list[Point]:
         """Empty only when no new allowed point can be found."""
         if not self._whole:
-            self._pool = self._pool[-_POOL:] + self._draw(self._checks)
+            self._pool = [*self._pool[-_POOL:], *self._draw(self._checks // 2 + 1)]
         found = self._from_pool()
         if not found:
             self._pool = self._new(self._pool)

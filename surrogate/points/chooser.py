@@ -23,6 +23,8 @@ _TIE = 0.95  # of the best speed
 _PLATEAU = 4  # ties with the best
 _MARGIN = 0.25  # by which a score must beat the best to be a gain, on a plateau
 _FAVOURITE_TIES = 8  # first measurements whose ties show no plateau, as the priors' best points are meant to be alike
+_INWARD = 0.4  # against the ends of ranges, where doubt is greatest at first but users seldom put the optimum
+_INWARD_UNTIL = 12  # measurements
 _JITTER = 0.02  # breaks near ties between offers, by the seed
 
 
@@ -63,6 +65,8 @@ class Chooser:
         mean += expected / spread
         to_beat = mean[:fitted].max() + self._margin(speeds) / spread
         gains = _log_improvement(mean[fitted:] - to_beat, doubt[fitted:]) + jitter
+        if not self._priors and count < _INWARD_UNTIL:
+            gains -= _INWARD * (1 - count / _INWARD_UNTIL) * self._encoding.extremeness(rows[fitted:])
         if not shares.all():
             gains += 2 * np.log(self._chance_of_working(rows[:count], shares > 0, rows[fitted:], steps))
         return gains

@@ -48,7 +48,7 @@ class Encoding:
         for product, weight in zip(self._products, weights.values(), strict=True):
             share = _PRODUCTS_SHARE * len(factors) / varied * weight / sum(weights.values())
             self.groups.append(Group("product", product.parameters, _PRODUCT_STEPS, share))
-        self._powers = np.flatnonzero([group.kind == "power" for group in self.groups for _ in range(group.width)])
+        self._kinds = np.array([group.kind for group in self.groups for _ in range(group.width)], str)
 
     def rows(self, points: Sequence[Point]) -> np.ndarray:
         """A row for each of one or more points, with the columns of `groups` in order."""
@@ -59,7 +59,11 @@ class Encoding:
 
     def roundness(self, rows: np.ndarray) -> np.ndarray:
         """Higher where more values are powers of two. Over the choices, its variance is one or it is all zero."""
-        return rows[:, self._powers].sum(axis=1, dtype=float) / math.sqrt(len(self._powers) or 1)
+        return _pooled(rows[:, self._kinds == "power"])
+
+    def extremeness(self, rows: np.ndarray) -> np.ndarray:
+        """Zero in the middle of every range of numbers, and higher towards their ends."""
+        return _pooled(np.square(rows[:, self._kinds == "rank"]))
 
 
 class _Axis(dict[Any, int]):
@@ -131,6 +135,10 @@ class _Product:
 
     def _steps(self, logs: np.ndarray) -> np.ndarray:
         return np.clip((logs - self._edges[:-1, None]) / (self._edges[1] - self._edges[0]), 0, 1).T
+
+
+def _pooled(columns: np.ndarray) -> np.ndarray:
+    return columns.sum(axis=1, dtype=float) / math.sqrt(columns.shape[1] or 1)
 
 
 def _numbers_in(value: Any) -> tuple[float, ...]:
