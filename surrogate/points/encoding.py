@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -52,7 +53,8 @@ class Encoding:
 
     def rows(self, points: Sequence[Point]) -> np.ndarray:
         """A row for each of one or more points, with the columns of `groups` in order."""
-        columns = zip(self._axes, zip(*points, strict=True), strict=True)
+        # zip(*points) would make an iterator for each point, and so many objects set off full garbage collections.
+        columns = ((axis, map(operator.itemgetter(index), points)) for index, axis in enumerate(self._axes))
         codes = [np.fromiter(map(axis.__getitem__, values), np.intp, len(points)) for axis, values in columns]
         own = [axis.table.take(each, axis=0) for axis, each in zip(self._axes, codes, strict=True)]
         return np.hstack(own + [product.columns(codes) for product in self._products])
