@@ -55,7 +55,8 @@ class Forecasts:
 
     def best_skipped(self, language: str, lane: str) -> str | None:
         """The most promising of those that were skipped lately."""
-        condition = "decision = 'skipped' ORDER BY number DESC LIMIT :n"
+        still = "(SELECT state FROM proposals WHERE id = proposal) = 'skipped'"
+        condition = f"decision = 'skipped' AND {still} ORDER BY number DESC LIMIT :n"
         rows = self._rows(language, lane).select(condition, "proposal, chance", n=_RECENTLY_SKIPPED)
         return max(rows, key=lambda row: row["chance"])["proposal"] if rows else None
 

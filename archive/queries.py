@@ -71,6 +71,12 @@ def holders(db: Database, task: str, device: str) -> dict[str, Attempt]:
     return {row["title"]: attempt_from(row) for row in rows}
 
 
+def templates(db: Database, scope: tuple[str, str]) -> list[Attempt]:
+    """A scope's attempts that may declare parameters, in the order in which they were proposed."""
+    sql = "SELECT * FROM proposals WHERE state = 'judged' AND task = ? AND device = ? AND instr(source, 'CHOICES')"
+    return [attempt_from(row) for row in db.query(f"{sql} ORDER BY number", scope)]
+
+
 def telling_attempts(db: Database, scope: tuple[str, str], fastest: int, latest: int) -> list[Attempt]:
     """A scope's fastest attempts and its latest, oldest first."""
     sql = "SELECT * FROM proposals WHERE task = ? AND device = ? AND {} DESC LIMIT ?"

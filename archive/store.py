@@ -133,6 +133,10 @@ class Store:
         condition = "fingerprint = :print AND state != 'duplicate' LIMIT 1"
         return next((row["id"] for row in self._proposals.select(condition, "id", print=_fingerprint(source))), None)
 
+    def skipped_twin(self, source: str) -> Waiting | None:
+        twin = self.twin_of(source)
+        return self.unjudged(twin) if twin and self.row(twin)["state"] == "skipped" else None
+
     def propose(self, proposal: Proposal, library_only: bool = False) -> Waiting | None:
         """Store a proposal. It waits to be judged unless it is a duplicate."""
         id, state = self._enter(proposal, library_only=library_only)
@@ -215,6 +219,9 @@ class Store:
         evidence = theirs.evidence | (built.evidence if built else {})
         guess = Measurement(Reason.OK, own_kernel=theirs.own_kernel or not waiting.library_only, evidence=evidence)
         return self.titles_for(waiting.proposal.source, guess)
+
+    def templates(self) -> list[Attempt]:
+        return queries.templates(self._db, self.scope)
 
     def telling_attempts(self, device: str, fastest: int, latest: int) -> list[Attempt]:
         """This task's fastest and latest on any one kind of device."""

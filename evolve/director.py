@@ -1,5 +1,6 @@
 """Decide what to ask next, and make use of each reply. A model and `ask` get their prompts from here alike."""
 
+import collections
 import dataclasses
 import random
 from collections.abc import Callable, Sequence
@@ -64,6 +65,7 @@ class Director:
             self.observe(attempt)
         answers = store.dialogue.answers(_REMEMBERED, language)
         self._barren = 0
+        self._written_off = collections.deque((a.id for a in answers if a.state == "skipped"), maxlen=_REMEMBERED)
         self._has_written = len(answers) == _REMEMBERED
         for a in answers:
             if a.reason == "ok" and not self._has_written:
@@ -252,12 +254,22 @@ class Director:
         call = self._store.dialogue.call(attempt.call) if attempt.call else None
         if call:
             self._barren = 0 if ranked.reward else self._barren + 1
-            if self._has_written or not attempt.measurement.accepted:  # the first kernel's gain is no arm's merit
+            if attempt.id in self._written_off:
+                self._bandits[MODEL].credit((self._arm_of(attempt.id), call.model), ranked.reward)
+            elif self._has_written or not attempt.measurement.accepted:  # the first kernel's gain is no arm's merit
                 self._reward_call(attempt.id, call, ranked.reward)
             self._has_written |= attempt.measurement.accepted
         self._selector.observe(ranked, self._store.attempt(attempt.parents[0]) if attempt.parents else None)
         self.experience.learn(self.problem, call.question if call else None, attempt, ranked)
         self._owe_repair(attempt, call)
+
+    def note_skip(self, id: str) -> None:
+        """A gate has skipped it, so for now its call has cost something and brought nothing."""
+        if id not in self._written_off and (number := self._store.row(id)["llm_call"]):
+            self._written_off.append(id)
+            call = self._store.dialogue.call(number)
+            self.experience.give_up(call.question)
+            self._reward_call(id, call, 0.0)
 
     def retract(self, fallen: Attempt) -> None:
         """It was accepted, and has failed a later check."""

@@ -137,7 +137,7 @@ class Front:
             if language not in self._placed:
                 self._placed.add(language)
                 self._place(search)
-                if calls := self.store.dialogue.unread(language):
+                if not self._means.tuning and (calls := self.store.dialogue.unread(language)):
                     search.running.launch("stored replies", search.read_stored_replies(calls))
         while self._seeds:
             search = self.searches[default_language(self.device.backend)]
@@ -146,6 +146,8 @@ class Front:
 
     def _place(self, search: Search) -> None:
         left = [each for each in self.store.waiting() if each.proposal.mutator != "baseline"]
+        if tuning := self._means.tuning:
+            left = [each for each in left if tuning.point_of(each.proposal.source)]
         given = [each for each in self._means.starts if self._belongs(each.source, search)]
         for each in (each for each in left if self._belongs(each.proposal.source, search)):
             (search.gates.enter if search.gates.knows(each) else search.backlog.add)(each)

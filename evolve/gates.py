@@ -29,11 +29,13 @@ class Gates:
         say: Callable[[str], None],
     ) -> None:  # fmt: skip
         self._store, self._language, self._learner, self._say = store, problem.language, learner, say
-        self._setting, self.width = Setting.of(problem), policy.width
+        self._setting, self.policy = Setting.of(problem), policy
         self._forecaster = learner if learned and policy.width > 1 else None
         self.lanes = {lane: Gate(policy, self._audit(lane, policy), self._forecaster, rng) for lane in (MODEL, KEYLESS)}
         self._on_the_device: dict[str, tuple[str, Ticket]] = {}
         self._said: set[str] = set()
+        self.revives = True  # whether a device with nothing else to do gets the skipped
+        self.on_skip: Callable[[str], None] = lambda id: None
 
     def _audit(self, lane: str, policy: Policy) -> Audit:
         audit = Audit(policy, lane == MODEL, self._store.forecasts.report(self._language, lane))
@@ -52,9 +54,10 @@ class Gates:
     def _save(self, lane: str) -> None:
         gate, stored = self.lanes[lane], self._store.forecasts
         passages, gate.changed = gate.changed.values(), {}
-        # One that went straight through with no forecast leaves nothing worth a write.
-        kept = [each for each in passages if each.seconds or each.passed_over or stored.of(each.id)]
+        # One that went straight through with no forecast leaves nothing worth a write,
         report, earlier = gate.report(), stored.report(self._language, lane)
+        ages = lane == MODEL and report.objections  # but it does count toward the LLM's next trial
+        kept = [each for each in passages if ages or each.seconds or each.passed_over or stored.of(each.id)]
         news = {_gist(text): text for text in report.objections}
         if kept or (passages and news.keys() != set(map(_gist, earlier.objections if earlier else ()))):
             stored.save(self._language, lane, [*map(dataclasses.asdict, kept)], report)
@@ -91,21 +94,27 @@ class Gates:
     def trim(self, lane: str, keep: int) -> None:
         if len(self.lanes[lane]) > keep:
             self.lanes[lane].trim(keep, self._bars)
+            skipped = [id for id, each in self.lanes[lane].changed.items() if each.decision is Decision.SKIPPED]
             self._save(lane)
+            for id in skipped if lane == MODEL else ():
+                self.on_skip(id)
 
     def holds_work(self, lane: str) -> bool:
-        return bool(len(self.lanes[lane]) or self._store.forecasts.best_skipped(self._language, lane))
+        return bool(len(self.lanes[lane]) or self._best_skipped(lane))
+
+    def _best_skipped(self, lane: str) -> Waiting | None:
+        id = self._store.forecasts.best_skipped(self._language, lane) if self.revives else None
+        return self._store.unjudged(id) if id else None
 
     def take(self, lane: str) -> Waiting | None:
         """For a device that is free: one that was wrongly skipped, the gate's choice, or else any that it skipped."""
         gate = self.lanes[lane]
-        if wronged := next(filter(None, map(self._store.unjudged, gate.audit.wronged())), None):
+        if wronged := next(filter(None, map(self._store.unjudged, gate.audit.wronged() * self.revives)), None):
             ticket: Ticket | None = gate.let_through(self._ticket(wronged))
         else:
             ticket = gate.take(self._bars) if len(gate) else None
         if ticket is None:
-            id = self._store.forecasts.best_skipped(self._language, lane)
-            if not (skipped := id and self._store.unjudged(id)):
+            if not (skipped := self._best_skipped(lane)):
                 return None
             ticket = gate.let_through(self._ticket(skipped))
         self._on_the_device[ticket.passage.id] = lane, ticket
@@ -143,6 +152,12 @@ class Gates:
         return Question("forecast", "", (ticket.case.anchor.id, ticket.passage.id), messages, self._language)
 
     def hear(self, ticket: Ticket, forecast: Forecast | None, seconds: float, cost_usd: float | None) -> None:
+        """While the LLM was being asked, the proposal may have been given a new ticket, or a verdict."""
+        ticket.awaits_llm, found = False, self._find(ticket.passage.id)
+        if found and found[1].passage.anchor == ticket.passage.anchor:
+            ticket = found[1]
+        elif ticket.passage.outcome is None:
+            return
         self.lanes[MODEL].hear(ticket, forecast, seconds, cost_usd)
         self._save(MODEL)
 

@@ -41,8 +41,8 @@ class KeylessLane(Lane):
 
     def offer(self, proposal: Proposal, again: bool = True) -> Waiting | None:
         """Store it, if it is new. One that a gate has skipped may be made `again`."""
-        if twin := self._store.twin_of(proposal.source):
-            return self._store.unjudged(twin) if again and self._store.row(twin)["state"] == "skipped" else None
+        if self._store.twin_of(proposal.source):
+            return self._store.skipped_twin(proposal.source) if again else None
         return self._store.propose(proposal, library_only=proposal.mutator in OUR_OWN)
 
     def migrants(self) -> list[Attempt]:
@@ -50,8 +50,11 @@ class KeylessLane(Lane):
         if self._revision != self._store.tally.revision:
             self._revision = self._store.tally.revision
             others = (each for each in self._store.winners(_MIGRANTS) if each.device != self._device.kind)
-            self._migrants = [e for e in others if e.language == self._language and not self._store.twin_of(e.source)]
+            self._migrants = [each for each in others if each.language == self._language and self._untried(each.source)]
         return self._migrants
+
+    def _untried(self, source: str) -> bool:
+        return not self._store.twin_of(source) or self._store.skipped_twin(source) is not None
 
     async def rewrite(self, parent: Attempt, only_the_first: bool = False) -> Waiting | None:
         """The most promising of its rewrites that is new, or else that was skipped."""

@@ -10,7 +10,9 @@ from archive.records import BEST
 from archive.summary import Tally
 from device_agents.records import InfrastructureError, InputError
 from evolve.front import Front
+from evolve.gates import MODEL
 from evolve.means import Means
+from evolve.pace import Pace
 from evolve.progress import Progress
 from evolve.running import Running
 from evolve.search import Search
@@ -31,6 +33,7 @@ class Loop:
         self._admitting = Running(self._note_change)
         self._pool.on_change, self._pool_changed = self._note_change, True
         self._phase, self._drawn_at = "", 0.0
+        self._pace = Pace(tally, means.config, budget)
 
     def _note_change(self) -> None:
         self._pool_changed = True
@@ -124,7 +127,9 @@ class Loop:
     def _feed(self, hungry: list[tuple[Front, Search, int]]) -> None:
         free = self.free()
         shares = [free] * len(hungry) if math.isinf(free) else level_up([s.spent for _, s, _ in hungry], int(free))
+        thrifty = self._pace.a_cap_comes_first()
         for (front, search, slots), share in zip(hungry, shares, strict=True):
+            search.gates.lanes[MODEL].paused = thrifty
             if front.ready:
                 search.step(share, slots, self._means.engine.width)
 

@@ -26,12 +26,12 @@ class ModelLane:
         say: Callable[[str], None],
     ) -> None:  # fmt: skip
         self._director, self._store, self._gates, self._say = director, store, gates, say
-        gates.lanes[MODEL].has_llm = models.forecaster is not None and gates.width > 1
+        gates.lanes[MODEL].has_llm = models.forecaster is not None and gates.policy.width > 1
         self.models, self.calls, self._engine = models, models.calls, engine
         models.lanes += 1
         self.fruitless = 0  # replies in a row that gave nothing new to judge
         self._refusals = 0
-        self._warned_of_forecasts = False
+        self._warned: set[str] = set()
         self._retries: collections.deque[tuple[Question, str]] = collections.deque(maxlen=16)
 
     @property
@@ -97,9 +97,17 @@ class ModelLane:
                         return
                     _, call = await self._ask(self.models.forecaster or "", self._gates.question(ticket), about=id)
         except (CapReached, ModelOut, PromptRefused, InputError, InfrastructureError) as error:
-            if not self._warned_of_forecasts and not isinstance(error, CapReached):
-                self._say(f"a forecast failed, so its proposal will simply be measured: {error}")
-            self._warned_of_forecasts = True
+            if not isinstance(error, CapReached):
+                self._warn("a forecast failed, so its proposal will simply be measured", f": {error}")
             return self._gates.hear(ticket, None, 0.0, None)
+        if (forecast := read_forecast(call.reply)) is None:
+            self._warn("a reply held no forecast, so its proposal will simply be measured")
+        if call.cost_usd is None and self._gates.policy.device_price:
+            self._warn(f"{call.model} has no known price, so its forecasts are weighed by time, not by device_price")
         # A call takes one of the model's turns, and not all of its time.
-        self._gates.hear(ticket, read_forecast(call.reply), (call.seconds or 0.0) / self.calls, call.cost_usd)
+        self._gates.hear(ticket, forecast, (call.seconds or 0.0) / self.calls, call.cost_usd)
+
+    def _warn(self, once: str, detail: str = "") -> None:
+        if once not in self._warned:
+            self._warned.add(once)
+            self._say(f"warning: {once}{detail}")

@@ -45,6 +45,7 @@ class Search:
         self.gates, self.backlog, self.running = gates, Backlog(), Running(means.wake)
         points = 0 if means.tuning else means.config.search.tuning
         self._judging = Judging(store, contest, rng, points, self._queueing, self._learn, self.backlog.add)
+        gates.revives, gates.on_skip = not means.tuning, director.note_skip
         self._in_hand: set[str] = set()
         self.model: ModelLane | None = None
         self.proposes = False  # otherwise it only judges the seeds, their first rewrites, and what it is given
@@ -98,7 +99,9 @@ class Search:
 
     def _next(self) -> Waiting | None:
         """A model's proposals are paid for, so even its skipped ones come before any new keyless one."""
-        return self.backlog.take() if self.backlog else self._through(MODEL)
+        if self.backlog:
+            return self.backlog.take()
+        return self._through(MODEL) if self._stage == "open" else None  # or the earlier stages would never run dry
 
     def _through(self, lane: str) -> Waiting | None:
         waiting = self.gates.take(lane)
@@ -142,7 +145,7 @@ class Search:
             running.launch("forecast", model.forecast(ticket))
         self.gates.trim(MODEL, model.most_waiting)
         if len(gate) > 1 and gate.active:  # the device is the scarcer, so the budget is worth more proposals
-            room = share * self.gates.width - len(gate) - running.count("ask")
+            room = share * self.gates.policy.width - len(gate) - running.count("ask")
         while room > 0 and running.count("ask", "forecast") < model.calls:
             if len(self.backlog) + running.count("ask") >= gate.room(model.most_waiting):
                 break

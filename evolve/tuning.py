@@ -70,11 +70,7 @@ def _read_prior(path: Path, template: Template) -> list[Speeds]:
 
 
 def _judged(db: Database, scope: dict[str, str]) -> list[Attempt]:
-    sql = """
-        SELECT * FROM proposals WHERE state = 'judged' AND task = ? AND device = ? AND instr(source, 'CHOICES')
-        ORDER BY number
-        """
-    return [queries.attempt_from(row) for row in db.query(sql, [scope["task"], scope["device"]])]
+    return queries.templates(db, (scope["task"], scope["device"]))
 
 
 def tune(plan: Plan, out: Path | None, repeats: int, progress: Progress) -> Iterator[DeviceTrace]:

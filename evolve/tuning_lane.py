@@ -13,8 +13,6 @@ from evolve.tuner import PointTuner, Speeds
 from mutators.parameters import Template
 from mutators.space import Point
 
-_MUTATORS = ("start", "parameters")
-
 
 @dataclass(frozen=True)
 class Tuning:
@@ -30,7 +28,7 @@ class Tuning:
         return point if point and fingerprint(self.template.at(point)[1]) == fingerprint(source) else None
 
     def results(self, store: Store) -> list[Attempt]:
-        return [each for mutator in _MUTATORS for each in store.made_by(mutator) if self.point_of(each.source)]
+        return [each for each in store.templates() if self.point_of(each.source)]
 
     async def check_a_winner(self, store: Store, contest: Contest) -> None:
         """See that some point has had the full check, even if none was in time, or had a title to fight for."""
@@ -61,10 +59,11 @@ class TuningLane(Lane):
 
     def offer(self, proposal: Proposal) -> Waiting | None:
         """Nothing is stored past the budget."""
-        if len(self._taken) >= self._tuning.budget or self._store.twin_of(proposal.source):
+        skipped = self._store.skipped_twin(proposal.source)
+        if len(self._taken) >= self._tuning.budget or (self._store.twin_of(proposal.source) and not skipped):
             return None
         self._taken.update(filter(None, [self._tuning.point_of(proposal.source)]))
-        return self._store.propose(proposal)
+        return skipped or self._store.propose(proposal)
 
     async def propose(self) -> Waiting | None:
         while len(self._taken) < self._tuning.budget and (point := self._tuner.next()):

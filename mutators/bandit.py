@@ -60,5 +60,10 @@ class Bandit:
             if each.pulls > _FORGOTTEN
         }
 
+    def credit(self, arm: Hashable, reward: float) -> None:
+        """A late reward, for a pull that has been observed with none."""
+        if record := self._records.get(arm):
+            record.reward, record.squares = record.reward + reward, record.squares + reward**2
+
     def _dearest(self) -> float:
         return max((record.cost / record.pulls for record in self._records.values()), default=0.0)

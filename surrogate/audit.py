@@ -9,12 +9,13 @@ from archive.gate_reports import GateReport
 from surrogate.bins import bin_of
 from surrogate.metrics import calibration_error
 from surrogate.record import REMEMBERED, Standing, TrackRecord
-from surrogate.tickets import LEARNED, LLM, Decision, Passage
+from surrogate.tickets import LEARNED, LLM, Decision, Outcome, Passage
 
 _NAMES = {LLM: "the LLM forecaster", LEARNED: "the learned forecaster"}
 _MAKING_S = 0.03  # about what it takes to make and store one more proposal for the learned forecaster
 _BENEFIT_OF_DOUBT = 12  # forecasts that are taken to have skipped their full share
-_LEAST_MISSED = 3
+_LEAST_MISSED, _MISSES_WINDOW = 3, 1000  # audited winners, in so many results
+_FAILURES_IN_A_ROW = 8
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,20 @@ class Audit:
         self.record = TrackRecord()
         self._totals = totals or GateReport()
         self._recent: dict[str, Passage] = {}
+        self._wins: collections.deque[tuple[Decision, bool]] = collections.deque(maxlen=_MISSES_WINDOW)
+        self._tallied: collections.Counter[tuple[Decision, bool]] = collections.Counter()
         self.turn_s = self._totals.turn_s  # the device time that a candidate takes; 0 until it is known
 
     def recall(self, passage: Passage) -> None:
         """Of an earlier run, whose totals are known."""
         self.note(passage)
         if passage.outcome:
-            self.record.add(passage.forecasts, passage.outcome.speedup)
+            self._learn(passage, passage.outcome)
+
+    def _learn(self, passage: Passage, outcome: Outcome) -> None:
+        self.record.add(passage.forecasts, outcome.speedup)
+        self._wins.append((passage.decision, outcome.won))
+        self._tallied = collections.Counter(self._wins)
 
     def note(self, passage: Passage) -> None:
         """It has been skipped, or sent to the device."""
@@ -61,7 +69,7 @@ class Audit:
     def settle(self, passage: Passage) -> None:
         assert passage.outcome is not None
         self.note(passage)
-        self.record.add(passage.forecasts, passage.outcome.speedup)
+        self._learn(passage, passage.outcome)
         if passage.decision is Decision.AUDITED:
             self.count(audited=1, audited_winners=passage.outcome.won)
 
@@ -69,6 +77,9 @@ class Audit:
         """Why this forecaster should not be heeded. Empty if it should."""
         if self.record.standing(name) is Standing.USELESS:
             return f"{_NAMES[name]} has done no better than chance"
+        asked = [name in each.forecasts for each in self._recent.values() if name in each.seconds] * (name == LLM)
+        if len(asked) >= _FAILURES_IN_A_ROW and not any(asked[-_FAILURES_IN_A_ROW:]):
+            return f"{_NAMES[name]} has given no forecast for its last {_FAILURES_IN_A_ROW} prompts"
         return self.too_costly(name)
 
     def heeds(self, name: str) -> bool:
@@ -97,13 +108,13 @@ class Audit:
 
     def misses(self) -> str:
         """Not empty if skipped candidates win as often as the chosen do."""
-        wins: dict[Decision, list[bool]] = collections.defaultdict(list)
-        for each in self._recent.values():
-            wins[each.decision] += [each.outcome.won] if each.outcome else []
-        audited, chosen = wins[Decision.AUDITED], wins[Decision.CHOSEN]
-        if sum(audited) < _LEAST_MISSED or sum(audited) * len(chosen) < sum(chosen) * len(audited):
+        counts = self._tallied
+        (missed, lost), (won, failed) = (
+            (counts[d, True], counts[d, False]) for d in (Decision.AUDITED, Decision.CHOSEN)
+        )
+        if missed < _LEAST_MISSED or missed * (won + failed) < won * (missed + lost):
             return ""
-        return f"{sum(audited)} of {len(audited)} skipped candidates won, and {sum(chosen)} of {len(chosen)} chosen"
+        return f"{missed} of {missed + lost} skipped candidates won, and {won} of {won + failed} chosen"
 
     def wronged(self) -> list[str]:
         """Paid proposals that were lately skipped on the word of forecasters that are now known to be useless."""

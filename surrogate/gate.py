@@ -11,7 +11,7 @@ from surrogate import odds
 from surrogate.audit import Audit, Policy
 from surrogate.bins import bin_of
 from surrogate.cases import Forecast, confidence_of
-from surrogate.learned import Learner
+from surrogate.learned import Learner, load_libraries
 from surrogate.tickets import LEARNED, LLM, Decision, Outcome, Passage, Ticket
 
 Bars = Mapping[str, float]
@@ -37,6 +37,7 @@ class Gate:
     def __init__(self, policy: Policy, audit: Audit, learner: Learner | None, rng: random.Random) -> None:
         self._policy, self.audit, self._learner, self._rng = policy, audit, learner, rng
         self.has_llm = False
+        self.paused = False  # it lets all through, though it has no objection
         self.waiting: dict[str, Ticket] = {}
         self.changed: dict[str, Passage] = {}
         self._owed: dict[str, Ticket] = {}  # deferred, or drawn for the audit
@@ -54,7 +55,8 @@ class Gate:
     @property
     def active(self) -> bool:
         ready = (name for name in self._members if name == LLM or (self._learner and self._learner.ready))
-        return self._policy.width > 1 and any(map(self.audit.heeds, ready)) and not self.audit.misses()
+        wanted = self._policy.width > 1 and not self.paused
+        return wanted and any(map(self.audit.heeds, ready)) and not self.audit.misses()
 
     @property
     def keep(self) -> int:
@@ -106,6 +108,7 @@ class Gate:
     def rank(self, tickets: list[Ticket], bars: Bars) -> None:
         """Forecast them afresh. A ticket's chance adds up those of its titles, each by its worth."""
         if tickets and self._learner and self._learner.ready and not self.audit.too_costly(LEARNED):
+            load_libraries()  # which is no part of what a forecast costs
             began = time.monotonic()
             forecasts = self._learner.forecast([ticket.case for ticket in tickets])
             each_s = (time.monotonic() - began) / len(tickets)
@@ -136,6 +139,7 @@ class Gate:
         self._rank_the_waiting(bars)
         wants_llm = self.has_llm and self.audit.heeds(LLM)
         heard = [each for each in self.waiting.values() if LLM in each.passage.seconds or not wants_llm]
+        heard = [each for each in heard if not each.awaits_llm]
         for ticket in sorted(heard, key=lambda each: each.passage.chance)[: max(len(heard) - keep, 0)]:
             passage = ticket.passage
             drawn = not passage.passed_over and self._rng.random() < self._policy.audit
@@ -175,7 +179,7 @@ class Gate:
         id, width = ticket.passage.id, self._policy.width
         self._credit = min(self._credit + width - (id in self.waiting), width * len(self.waiting))
         self.audit.count(skipped=-(id in self._reserve))
-        return self._decide(self.waiting.pop(id, None) or self._reserve.pop(id), Decision.CHOSEN)
+        return self._decide((self.waiting if id in self.waiting else self._reserve).pop(id), Decision.CHOSEN)
 
     def _told(self) -> list[Ticket]:
         """With no LLM to ask, forecasts may still have come through `tell`."""
@@ -183,8 +187,9 @@ class Gate:
 
     def let_through(self, ticket: Ticket) -> Ticket:
         """It is measured without having been chosen: a device would otherwise idle, or a user has asked for it."""
-        for held in (self.waiting, self._owed, self._reserve):
-            held.pop(ticket.passage.id, None)
+        self.waiting.pop(ticket.passage.id, None)
+        self._owed.pop(ticket.passage.id, None)
+        self._reserve.pop(ticket.passage.id, None)
         skipped = ticket.passage.decision is Decision.SKIPPED
         self.audit.count(skipped=-skipped)
         return self._decide(ticket, Decision.REVIVED if skipped else Decision.UNGATED)

@@ -41,7 +41,7 @@ class OneAtATime(ReplayedDevice):
             return super().evaluate(job)
 
 
-def search(folder, times_ms, forecaster, budget, turn_s, settings="learned: false", seed=0):
+def search(folder, times_ms, forecaster, budget, turn_s, settings="learned: false", seed=0, start=None, **more):
     """The summary, and the scripted LLM's requests. With no `forecaster` there is no gate. The same call resumes."""
     rng, numbers = random.Random(seed), itertools.count()
 
@@ -52,11 +52,11 @@ def search(folder, times_ms, forecaster, budget, turn_s, settings="learned: fals
         return fenced(kernel(times_ms[number], extra=f"NUMBER = {number}, {seed}"))
 
     (folder / "task.py").write_text(TASK)
-    with OneAtATime(folder, delay_s=turn_s) as device, ScriptedLLM(script) as llm:
-        plain = "search: {lessons: false, guidance: false, plans: false}\nllm: {concurrency: 4}\n"
+    with OneAtATime(folder, start, turn_s) as device, ScriptedLLM(script) as llm:
+        plain = "search: {lessons: false, guidance: false, plans: false}\nllm: {input_price: 1, output_price: 1}\n"
         device.configure(f"{plain}surrogate: {{{settings if forecaster else 'width: 1'}}}\n")
         summary = evolve.run(
             folder / "task.py", folder / "out", budget=budget, seed=seed, model="openai/scripted", api_base=llm.url,
-            config=device.config, quiet=True,
+            config=device.config, quiet=True, **more,
         )  # fmt: skip
     return summary, llm.requests

@@ -24,4 +24,6 @@ def test_each_row_is_an_answer_or_a_point_of_one_and_none_holds_a_task():
 def test_the_product_never_names_it():
     packages = ("archive", "device_agents", "evolve", "mutators", "surrogate")
     files = [file for package in packages for file in (ROOT / package).rglob("*.py")]
-    assert files and not [file for file in files if re.search(r"model_written|candidates\.jsonl|timings\.csv", file.read_text())]
+    assert files and not [
+        file for file in files if re.search(r"model_written|candidates\.jsonl|timings\.csv", file.read_text())
+    ]

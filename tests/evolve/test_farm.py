@@ -62,7 +62,7 @@ def start_file(source, name="start.py"):
 def assert_counted_once(out, summary, budget):
     assert summary.outcomes == {"ok": budget}
     assert query(out, "SELECT count(*), count(DISTINCT task || device || source) FROM attempts") == [(budget, budget)]
-    assert set(summary.unjudged) <= {"pending"}
+    assert set(summary.unjudged) <= {"pending", "skipped"}
 
 
 def test_agents_of_one_kind_share_the_work_and_one_grid(task, out, agent):

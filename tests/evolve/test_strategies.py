@@ -67,7 +67,7 @@ def prompts_after(history, strategy, task, out, replayed):
 
     with ScriptedLLM(script) as llm:
         settings = f"selection: {strategy}, tuning: 0, plans: false, guidance: false, {axes}"
-        replayed.configure(f"search: {{{settings}}}\nllm: {{concurrency: 1}}\n")
+        replayed.configure(f"search: {{{settings}}}\nllm: {{concurrency: 1}}\nsurrogate: {{width: 1}}")
         model = {"model": "openai/scripted", "api_base": llm.url}
         evolve.run(task, out, config=replayed.config, quiet=True, budget=30, seed=1, **model)
     return [request["messages"][-1]["content"] for request in llm.requests]
@@ -147,4 +147,4 @@ def test_the_ablation_scores_every_method_on_a_folder_of_recordings(tmp_path):
         assert f"| {name} | 1.000 ± 0.000 |" in table
     (tmp_path / "small.csv").write_text("a,b\n1,2")
     refused = ablation()
-    assert refused.returncode == 2 and "small.csv is not a table of parameters" in refused.stderr
+    assert refused.returncode == 2 and "small.csv needs a header" in refused.stderr

@@ -1,21 +1,28 @@
 """The gate in the real loop, on a replayed device, with a scripted LLM."""
 
+import contextlib
 import itertools
 import json
-import random
+from random import Random
 
 import pytest
 
 import archive
 import evolve
+from archive.writer import Writer
+from device_agents.records import Measurement, Problem, Reason
+from evolve.gates import MODEL, Gates
 from evolve.history import read_labelled
+from surrogate.audit import Policy
+from surrogate.learned import Learner
+from surrogate.llm import read_forecast
 from tests.command import count, fenced, json_lines, kernelfarm, query
 from tests.evolve.conftest import TUNABLE
 from tests.forecast_trial import FORECASTERS, search, sure_of
 from tests.replayed_device import ReplayedDevice, kernel, stated
 from tests.scripted_llm import ScriptedLLM
 
-TIMES_MS = [round(4 * 1.6 ** random.Random(number).uniform(0, 3), 3) for number in range(150)]
+TIMES_MS = [round(4 * 1.6 ** Random(number).uniform(0, 3), 3) for number in range(150)]
 # With a price for the device, the test machine's pace cannot make the gate stand down.
 WORTH_IT = "learned: false, device_price: 1000000"
 
@@ -64,6 +71,49 @@ def test_a_forecast_that_fails_skips_nothing(tmp_path, answer):
     assert summary.evaluations == 12 and forecasts_in(requests) and "skipped" not in summary.unjudged
 
 
+def test_a_forecaster_that_never_forecasts_is_asked_no_more(tmp_path):
+    summary, requests = search(tmp_path, TIMES_MS, lambda speedup, rng: "no idea", 40, 0.05, WORTH_IT)
+    assert summary.surrogate.objections == ("the LLM forecaster has given no forecast for its last 8 prompts",)
+    assert len(forecasts_in(requests)) < 28
+
+
+def test_a_resumed_search_asks_the_model_before_it_turns_to_the_skipped_and_tune_leaves_them_alone(tmp_path):
+    options = {"turn_s": 0.3, "settings": WORTH_IT, "start": kernel(9)}
+    assert search(tmp_path, TIMES_MS, FORECASTERS["right"], 12, **options)[0].surrogate.skipped > 8
+    _, requests = search(tmp_path, TIMES_MS, FORECASTERS["right"], 26, seed=1, **options)
+    assert len(requests) > len(forecasts_in(requests)) > 0
+    (tmp_path / "mine.py").write_text(kernel(5, extra=TUNABLE))
+    with ReplayedDevice(tmp_path) as device:
+        evolve.tune(tmp_path / "task.py", tmp_path / "mine.py", budget=3, out=tmp_path / "out", config=device.config)
+    assert count(tmp_path / "out", "attempts") == 26 + 3
+
+
+@pytest.mark.parametrize("budget", [None, 1000])
+def test_when_a_cap_will_end_the_run_it_is_spent_on_proposals(tmp_path, budget):
+    summary, requests = search(tmp_path, TIMES_MS, FORECASTERS["right"], budget, 0.05, WORTH_IT, max_total_tokens=14000)
+    assert "token" in summary.stopped and len(forecasts_in(requests)) < 0.15 * len(requests)
+
+
+def test_a_forecast_that_comes_after_its_proposal_was_revived_and_judged_changes_nothing(task, out, replayed):
+    left_waiting(task, out, replayed)
+    with contextlib.closing(Writer(out / "archive.db", None)) as writer:
+        store, policy = writer.visit(scope := next(iter(writer.tally.names))), Policy(audit=0.0)
+        subject = writer.subject(scope)
+        gates = Gates(
+            store, Problem(subject[0], subject[2], subject[1], "cpp"), policy, Learner(), False, Random(0), print
+        )
+        gate, skipped = gates.lanes[MODEL], []
+        gate.has_llm, gates.on_skip, (waiting, *_) = True, skipped.append, store.waiting()
+        gates.enter(waiting)
+        old = gate.waiting[waiting.id]
+        gates.hear(old, read_forecast(sure_of(0)), 0.0, None)
+        gates.trim(MODEL, 0)
+        assert skipped == [waiting.id] and gates.take(MODEL) == waiting
+        gates.settle(store.record_verdict(waiting.id, waiting.proposal.source, Measurement(Reason.CRASH), {}), False, 1)
+        gates.hear(old, read_forecast(sure_of(0)), 0.0, None)
+        assert store.forecasts.of(waiting.id)["decision"] == "revived" and not gates.holds_work(MODEL)
+
+
 def test_a_width_of_one_turns_it_off(tmp_path):
     summary, requests = search(tmp_path, TIMES_MS, None, 8, 0.1)
     assert not forecasts_in(requests) and summary.surrogate.forecasts == count(tmp_path / "out", "forecasts") == 0
@@ -72,7 +122,8 @@ def test_a_width_of_one_turns_it_off(tmp_path):
 @pytest.mark.parametrize(("forecaster", "accepts"), [("gpt-4o", True), ("gpt-4o", False), ("unlisted", False)])
 def test_structured_output_is_used_where_the_model_has_it(task, out, replayed, forecaster, accepts):
     numbers, replayed.delay_s, replayed.seed = itertools.count(), 0.2, None
-    replayed.configure(f"llm: {{forecast_model: openai/{forecaster}, concurrency: 1}}\nsurrogate: {{{WORTH_IT}}}")
+    llm = f"forecast_model: openai/{forecaster}, concurrency: 1, input_price: 1, output_price: 1"
+    replayed.configure(f"llm: {{{llm}}}\nsurrogate: {{{WORTH_IT}}}")
 
     def script(operation, messages):
         if operation != "forecast":

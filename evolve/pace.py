@@ -1,0 +1,30 @@
+"""Which of a run's limits is being used up the fastest."""
+
+import time
+
+from archive.summary import Tally
+from evolve.config import Config
+
+_HEAD_START = 0.03  # of a cap, since proposals are paid for before they are judged
+
+
+class Pace:
+    """Each limit is counted from what was left of it when the run began."""
+
+    def __init__(self, tally: Tally, config: Config, budget: int | None) -> None:
+        self._tally, self._began = tally, time.monotonic()
+        self._limits = (config.llm.max_cost_usd, config.llm.max_total_tokens, budget, config.search.time)
+        self._at_first = self._used()
+
+    def _used(self) -> tuple[float, ...]:
+        tally = self._tally
+        return tally.cost_usd or 0.0, tally.tokens, tally.outcomes.total(), time.monotonic() - self._began
+
+    def a_cap_comes_first(self) -> bool:
+        """Whether the money or the tokens will run out before the budget and the time do."""
+        shares = [
+            None if limit is None else (used - first) / max(limit - first, 1e-9)
+            for limit, used, first in zip(self._limits, self._used(), self._at_first, strict=True)
+        ]
+        caps, others = ([share for share in each if share is not None] for each in (shares[:2], shares[2:]))
+        return bool(caps) and (not others or max(caps) > max(others) + _HEAD_START)
