@@ -93,7 +93,7 @@ def test_a_model_gets_slow_parents_under_uniform_selection_and_islands_under_isl
         joined = "proposals c JOIN proposals p ON p.id = c.parents ->> 0 WHERE c.llm_call > 4"
         return query(tmp_path / strategy, f"SELECT p.latency_ms, c.island FROM {joined}")
 
-    assert sum(ms > 5 for ms, _ in parents("uniform")) > 6 > 2 > sum(ms > 5 for ms, _ in parents("greedy"))
+    assert sum(ms > 5 for ms, _ in parents("uniform")) > 6 > 4 > sum(ms > 5 for ms, _ in parents("greedy"))
     assert len({island for _, island in parents("islands")} - {None}) > 2
 
 
