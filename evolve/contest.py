@@ -83,6 +83,11 @@ class Contest:
         """The device time that a screen takes of late."""
         return statistics.median(self._turns_s) if self._turns_s else None
 
+    @property
+    def devices(self) -> float:
+        """How many are serving it."""
+        return max(self._pool.capacity(self.need()) / self._pool.overlap(self.need()), 1.0)
+
     def need(self, *sources: str) -> Need:
         return Need.to_run(sources, self._task, self._device.kind)
 

@@ -135,10 +135,10 @@ class Gates:
     def observe(self, attempt: Attempt) -> None:
         self._learner.observe(self._setting, Kernel.of(attempt))
 
-    def settle(self, attempt: Attempt, won: bool, turn_s: float | None) -> None:
-        """Note a verdict, and how long the device now takes over a candidate."""
+    def settle(self, attempt: Attempt, won: bool, turn_s: float | None, devices: float = 1.0) -> None:
+        """Note a verdict, and how long each of the `devices` now takes over a candidate."""
         for gate in self.lanes.values():
-            gate.audit.turn_s = turn_s or gate.audit.turn_s
+            gate.audit.turn_s, gate.audit.devices = turn_s or gate.audit.turn_s, devices
         m, found = attempt.measurement, self._on_the_device.pop(attempt.id, None)
         if found and (m.fitness or not m.accepted):
             lane, ticket = found

@@ -259,7 +259,7 @@ class Search:
         self.faults.note_verdict(judged.attempt.id)
         self._report(judged.attempt)
         self.director.learn(judged.attempt, judged.ranked)
-        self.gates.settle(judged.attempt, judged.ranked.reward > 0, self._contest.turn_s)
+        self.gates.settle(judged.attempt, judged.ranked.reward > 0, self._contest.turn_s, self._contest.devices)
         self._learn(judged.attempt)
 
     def _learn(self, attempt: Attempt) -> None:

@@ -42,6 +42,7 @@ class Audit:
         self._wins: collections.deque[tuple[Decision, bool]] = collections.deque(maxlen=_MISSES_WINDOW)
         self._tallied: collections.Counter[tuple[Decision, bool]] = collections.Counter()
         self.turn_s = self._totals.turn_s  # the device time that a candidate takes; 0 until it is known
+        self.devices = 1.0  # that work at once, while forecasts are made one after another
 
     def recall(self, passage: Passage) -> None:
         """Of an earlier run, whose totals are known."""
@@ -101,10 +102,10 @@ class Audit:
         else:
             timed = [each.seconds[name] for each in made]  # a first call is slow, so a few are needed
             cost = (statistics.median(timed) if len(timed) > 2 else 0.0) + _MAKING_S * (name == LEARNED)
-            saved, unit = saved_s, "{:.2g} s"
+            saved, unit = saved_s / self.devices, "{:.2g} s"
         if cost <= saved:
             return ""
-        return f"{_NAMES[name]} costs {unit.format(cost)} a forecast, and saves {unit.format(saved)} of device time"
+        return f"{_NAMES[name]} costs {unit.format(cost)} a forecast, and saves the devices {unit.format(saved)}"
 
     def misses(self) -> str:
         """Not empty if skipped candidates win as often as the chosen do."""

@@ -128,7 +128,11 @@ def test_it_stands_down_when_the_skipped_win_as_often_as_the_chosen():
     [
         (None, {"seconds": 5.0}, "the LLM forecaster costs 5 s a forecast, and saves"),
         (None, {"seconds": 0.5}, None),
-        (3.6, {"seconds": 0.5, "cost_usd": 0.01}, "the LLM forecaster costs $0.01 a forecast, and saves $0.001"),
+        (
+            3.6,
+            {"seconds": 0.5, "cost_usd": 0.01},
+            "the LLM forecaster costs $0.01 a forecast, and saves the devices $0.001",
+        ),
         (3.6, {"seconds": 5.0, "cost_usd": 0.0001}, None),
     ],
 )
@@ -138,6 +142,12 @@ def test_it_stands_down_when_forecasts_cost_more_than_they_save(price, costs, ob
     report = rounds(gate, 3, lambda speedup, rng: sure_of(speedup), **costs)
     assert report.standing_down == bool(objection)
     assert [text[: len(objection)] for text in report.objections] == [objection] * bool(objection)
+
+
+def test_the_more_devices_there_are_the_less_time_a_forecast_may_take():
+    gate = new_gate()
+    gate.audit.turn_s, gate.audit.devices = 2.0, 16
+    assert rounds(gate, 3, lambda speedup, rng: sure_of(speedup), seconds=0.5).standing_down
 
 
 def test_the_better_forecaster_gets_the_weight():
