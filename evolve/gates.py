@@ -54,9 +54,9 @@ class Gates:
     def _save(self, lane: str) -> None:
         gate, stored = self.lanes[lane], self._store.forecasts
         passages, gate.changed = gate.changed.values(), {}
-        # One that went straight through with no forecast leaves nothing worth a write,
         report, earlier = gate.report(), stored.report(self._language, lane)
-        ages = lane == MODEL and report.objections  # but it does count toward the LLM's next trial
+        # One that went straight through with no forecast is worth a write only as a step toward the LLM's next trial.
+        ages = lane == MODEL and report.objections
         kept = [each for each in passages if ages or each.seconds or each.passed_over or stored.of(each.id)]
         news = {_gist(text): text for text in report.objections}
         if kept or (passages and news.keys() != set(map(_gist, earlier.objections if earlier else ()))):
@@ -109,7 +109,7 @@ class Gates:
     def take(self, lane: str) -> Waiting | None:
         """For a device that is free: one that was wrongly skipped, the gate's choice, or else any that it skipped."""
         gate = self.lanes[lane]
-        if wronged := next(filter(None, map(self._store.unjudged, gate.audit.wronged() * self.revives)), None):
+        if self.revives and (wronged := next(filter(None, map(self._store.unjudged, gate.audit.wronged())), None)):
             ticket: Ticket | None = gate.let_through(self._ticket(wronged))
         else:
             ticket = gate.take(self._bars) if len(gate) else None
