@@ -27,7 +27,7 @@ SCHEMA: dict[str, Any] = {
 """For providers with structured output. It uses only the keywords that all of them take."""
 
 _LONGEST_SOURCE, _LONGEST_CHANGE = 20_000, 4000
-_MOST_WHOLE = 2  # examples that are shown in full
+_LONGEST_EXAMPLE, _MOST_WHOLE = 10_000, 20_000  # characters of one that is not a change, and of all such
 _SPREAD = 0.1  # of the logarithm, about an estimate
 _TAIL_CHARS = 20_000  # the answer comes last, however long the reasoning
 _NUMBER = r"-?(?:\d{1,9}(?:\.\d{0,30})?|\.\d{1,30})(?:[eE][-+]?\d{1,2})?[ ]?%?"
@@ -40,7 +40,11 @@ _ESTIMATE = re.compile(rf"""estimate["'*]{{0,3}} ?[:=|][\s"'*]{{0,8}}({_NUMBER})
 def forecast_prompt(case: Case) -> list[dict[str, str]]:
     """Chat messages of bounded size. The first is the same for all the cases of a setting."""
     system = _templates().get_template("system.md.j2").render(setting=case.setting, bins=BINS)
-    user = _templates().get_template("forecast.md.j2").render(**vars(case) | {"examples": [*_as_changes(case)]})
+    user = (
+        _templates()
+        .get_template("forecast.md.j2")
+        .render(**vars(case) | {"examples": [*_as_changes(case)]}, longest=_LONGEST_EXAMPLE)
+    )
     return [{"role": "system", "content": system.strip()}, {"role": "user", "content": user.strip()}]
 
 
@@ -51,7 +55,7 @@ def _as_changes(case: Case) -> Iterator[tuple[Kernel, str, str]]:
         changes = {name: _diff(kernel.source, example.source) for name, kernel in shown.items()}
         base = min(changes, key=lambda name: len(changes[name]))
         is_short = len(changes[base]) < min(len(example.source), _LONGEST_CHANGE)
-        whole += not is_short
+        whole += 0 if is_short else min(len(example.source), _LONGEST_EXAMPLE)
         if is_short or whole <= _MOST_WHOLE:
             shown[f"example {len(shown) - 1}"] = example
             yield example, base if is_short else "", changes[base]

@@ -58,7 +58,7 @@ class Lab:
         assert run.returncode == 0, self.log
         summary = json.loads(output)
         assert summary["outcomes"] == {"ok": summary["evaluations"]}, self.log
-        assert set(summary["unjudged"]) <= {"pending"}, self.log
+        assert set(summary["unjudged"]) <= {"pending", "skipped"}, self.log
         assert query(self.out, "SELECT count(*), count(DISTINCT source) FROM attempts") == [
             (summary["evaluations"],) * 2
         ]

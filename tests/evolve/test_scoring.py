@@ -79,8 +79,7 @@ def test_examples_come_from_earlier_batches_alone(data):
     with ScriptedLLM(oracle) as server:
         scores(data, *asking(server), "--forecaster", "llm", "--batch", 4)
     for candidate, *examples in (numbers_in(each["messages"]) for each in server.requests):
-        assert len(examples) == (3 if candidate >= 4 else 0)
-        assert all(number < 4 for number in examples)
+        assert sorted(examples) == ([0, 1, 2, 3] if candidate >= 4 else [])
 
 
 def test_nothing_is_learnt_from_the_pool_that_is_ranked(tmp_path):
