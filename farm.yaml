@@ -26,6 +26,9 @@ llm:
 search:
   # budget: 200                           # judged candidates, over the whole campaign
   # time: 30m                             # for one run
+  # target_speedup: 2                     # end a task's search at this speed-up over the baseline
+  # roofline_share: 0.9                   # or at this share of the roofline
+  # stall: 100                            # or after so many candidates with no new best
   # seed: 1
   # language: [cpp, opencl]               # also triton, cuda, hip, sycl; default: cpp on a processor, triton on a card
   # axes: [memory, algorithm, launches]   # of the grid; [] is a single cell; default: the archive's

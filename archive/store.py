@@ -69,6 +69,16 @@ class Store:
     def judged(self, language: str) -> int:
         return self.tally.judged[self.scope][language]
 
+    def judged_since_the_best(self) -> int:
+        """Since the title last changed hands."""
+        since = self._promotions.select("title = :best", "max(created_at) AS at", best=BEST)[0]["at"]
+        condition = "language = :language AND judged_at > :at"
+        counts = (
+            self._proposals.select(condition, "count(*) AS n", language=language, at=since or 0)[0]["n"]
+            for language in self.tally.judged[self.scope]
+        )
+        return sum(counts)
+
     def elites(self, language: str) -> list[Attempt]:
         return [each for title, each in self.holders.items() if title != BEST and each.language == language]
 

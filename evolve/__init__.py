@@ -3,6 +3,7 @@
 from device_agents.records import InfrastructureError, InputError
 from evolve.api import ask, devices, evaluate, export, run, status, tell, tune
 from evolve.rebinning import rebin
+from evolve.snapshots import snapshot
 
 __all__ = [
     "InfrastructureError",
@@ -13,6 +14,7 @@ __all__ = [
     "export",
     "rebin",
     "run",
+    "snapshot",
     "status",
     "tell",
     "tune",

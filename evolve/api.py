@@ -78,13 +78,19 @@ def plan_run(
     tasks: PathLike | Sequence[PathLike], out: PathLike, budget: int | None, time: str | float | None, seed: int | None,
     model: str | None, api_base: str | None, language: str | Sequence[str] | None, device: str | None,
     set: Mapping[str, object] | None, start: PathLike | Sequence[PathLike], config: PathLike | None,
-    max_cost_usd: float | None, max_total_tokens: int | None,
+    max_cost_usd: float | None, max_total_tokens: int | None, target_speedup: float | None = None,
+    roofline_share: float | None = None, stall: int | None = None,
 ) -> Plan:  # fmt: skip
     _require_a_count("budget", budget)
-    for flag, cap in (("max-cost", max_cost_usd), ("max-tokens", max_total_tokens)):
+    _require_a_count("stall", stall)
+    goals = (("target-speedup", target_speedup), ("roofline-share", roofline_share))
+    for flag, cap in (("max-cost", max_cost_usd), ("max-tokens", max_total_tokens), *goals):
         if cap is not None and (not isinstance(cap, int | float) or not 0 < cap < math.inf):
             raise InputError(f"--{flag} must be a number above zero, not {cap!r}")
+    if roofline_share is not None and roofline_share > 1:
+        raise InputError(f"--roofline-share is a share of 1, such as 0.9, not {roofline_share!r}")
     settings = _settings(config, device)
+    settings = _override(settings, "search", target_speedup=target_speedup, roofline_share=roofline_share, stall=stall)
     own_entry = tuple(each for each in settings.llm.models if each.model == model) if model else None
     settings = _override(
         settings, "llm", model=model or None, models=own_entry, api_base=api_base or None, max_cost_usd=max_cost_usd,
@@ -129,17 +135,21 @@ def run(
     config: PathLike | None = None,
     max_cost_usd: float | None = None,
     max_total_tokens: int | None = None,
+    target_speedup: float | None = None,
+    roofline_share: float | None = None,
+    stall: int | None = None,
     quiet: bool = False,
 ) -> Summary:
     """Search for a faster kernel, and write `out/archive.db` and `out/best.py`. The same call resumes.
 
     `task` is a KernelBench file or "example:NAME", or several. `budget` is the campaign's total of judged candidates,
-    and `time` (seconds, or such as "10m") bounds this call; with neither, the budget is 200 for each task. An interrupt
-    stops it cleanly.
+    and `time` (seconds, or such as "10m") bounds this call; with neither, the budget is 200 for each task. A task's
+    search also ends at `target_speedup`, at `roofline_share`, or after `stall` candidates with no new best. An
+    interrupt stops it cleanly.
     """
     plan = plan_run(
         task, out, budget, time, seed, model, api_base, language, device, set, start, config, max_cost_usd,
-        max_total_tokens,
+        max_total_tokens, target_speedup, roofline_share, stall,
     )  # fmt: skip
     return carry_out(plan, Progress() if quiet else LogLines())
 

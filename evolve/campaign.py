@@ -15,7 +15,7 @@ from archive.summary import Scope, Summary
 from archive.writer import Writer
 from device_agents.languages import languages_in
 from device_agents.records import Device, InfrastructureError, InputError, Task, TaskInfo
-from evolve import folder
+from evolve import file_systems, folder
 from evolve.config import Config
 from evolve.desk import Desk
 from evolve.desk_socket import Closing, Listener
@@ -62,7 +62,7 @@ class Campaign:
         self._ends_at = time.monotonic() + (limits.time or math.inf)
         llm = plan.config.llm
         capped = llm.proposers and (llm.max_cost_usd or llm.max_total_tokens)
-        unbounded = limits.budget is None and limits.time is None and not capped and not plan.tuning
+        unbounded = limits.budget is None and limits.time is None and not (capped or limits.stall or plan.tuning)
         self._budget = DEFAULT_BUDGET * len(plan.tasks) if unbounded else limits.budget
         self._woken = asyncio.Event()
         self._fronts: list[Front] = []
@@ -74,6 +74,11 @@ class Campaign:
     async def run(self) -> Summary:
         plan, say = self._plan, self._progress.say
         folder.require_usable(plan.out, plan.tasks)
+        if kind := file_systems.network_type(plan.out):
+            say(
+                f"warning: {plan.out} is on a network file system ({kind}), where the archive can be damaged, above "
+                "all if another machine opens it. Run on a local disk, and copy it there with: kernelfarm snapshot"
+            )
         surrogate = Surrogate(self._config, say, gated=not plan.tuning)
         surrogate.read_priors(plan.tasks)
         self._progress.plan(plan.tuning.budget + 1 if plan.tuning else self._budget, self._config.search.time)
@@ -255,7 +260,10 @@ class Campaign:
                 # A model's quota, say, is no reason to leave the best unconfirmed.
                 await asyncio.gather(*(self._settle(front, patient=False) for front in self._fronts))
                 raise
+            finished = [front for front in self._fronts if (goal := front.goals.met()) and goal in reason]
             await asyncio.gather(*(self._settle(front, patient=not front.failure) for front in self._fronts))
+            if not all(front.goals.met() for front in finished):
+                reason += ", but that did not hold once the best was confirmed; the same command goes on"
             stopped = self._concluded(reason)
         except Exception as error:
             stopped = f"error: {error}"

@@ -21,6 +21,7 @@ from evolve import agent_commands, api, desk_commands, folder, forecast_commands
 from evolve.mcp_server import mcp_command
 from evolve.progress import LogLines, printable
 from evolve.rebinning import rebin_command
+from evolve.snapshots import snapshot_command
 from evolve.tune_command import tune
 
 app = typer.Typer(
@@ -83,6 +84,9 @@ def run(
     start: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="A kernel of yours to start from.")] = None,
     max_cost: Annotated[float | None, typer.Option(metavar="USD", help="The campaign's cap on money.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The campaign's cap on tokens, in and out.")] = None,
+    target_speedup: Annotated[float | None, typer.Option(metavar="X", help="End a search at this speed-up.")] = None,
+    roofline_share: Annotated[float | None, typer.Option(metavar="S", help="End one at this share, as 0.9.")] = None,
+    stall: Annotated[int | None, typer.Option(metavar="N", help="End one after N candidates with no new best.")] = None,
     config: ConfigFile = None,
     as_json: Json = False,
 ) -> None:
@@ -90,7 +94,7 @@ def run(
     values = tasks.parse_sets(sets or [])
     plan = api.plan_run(
         task, out, budget, time, seed, model, api_base, language, device, values, start or [], config, max_cost,
-        max_tokens,
+        max_tokens, target_speedup, roofline_share, stall,
     )  # fmt: skip
     console = Console(stderr=True)
     live = sys.stderr.isatty() and not console.is_dumb_terminal
@@ -166,6 +170,7 @@ app.command()(tune)
 app.command()(forecast_commands.score)
 app.command()(forecast_commands.train)
 app.command("mcp")(mcp_command)
+app.command("snapshot")(snapshot_command)
 app.command("rebin")(rebin_command)
 app.command()(agent_commands.agent)
 app.command()(agent_commands.credentials)

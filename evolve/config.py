@@ -202,12 +202,17 @@ class LlmConfig(_ModelSettings):
 class SearchConfig(_Section):
     """`budget` is a campaign's total of judged candidates. `time` bounds one run, in seconds.
 
+    `target_speedup`, `roofline_share` and `stall` each end the search of one task on one kind of device.
+
     `selection` is for a model's parents. `tuning` counts the points tried on a promising template. `lessons` is True
     for the user's shared book, False for none at all, or a path that has been joined to the YAML file's folder.
     """
 
     budget: _Count | None = None
     time: _Seconds | None = None
+    target_speedup: Annotated[_Number, Field(gt=0)] | None = None
+    roofline_share: Annotated[_Number, Field(gt=0, le=1)] | None = None
+    stall: _Count | None = None
     seed: _Integer | None = None
     language: Annotated[tuple[str, ...], BeforeValidator(parse_languages)] = ()
     axes: _Axes | None = None

@@ -10,6 +10,7 @@ from device_agents.baselines import LABELS
 from device_agents.languages import LANGUAGES, default_language, languages_in
 from device_agents.records import Device, Problem, Task, TaskInfo
 from evolve.contest import Contest
+from evolve.goals import Goals
 from evolve.keyless_lane import KeylessLane
 from evolve.lane import Lane
 from evolve.means import Means
@@ -35,7 +36,7 @@ class Front:
         )
         self.need, self.scope = Need(device.kind, task=task.id), (task.id, device.kind)
         self.searches: dict[str, Search] = {}
-        self.running = Running(means.wake)
+        self.running, self.goals = Running(means.wake), Goals(store, means.config.search)
         self.failure: Exception | None = None
         self.ready = False  # its baselines have been timed
         # From TorchInductor, until they are handed to their search.

@@ -47,6 +47,11 @@ class Loop:
     def _searches(self) -> list[tuple[Front, Search]]:
         return [(front, search) for front in self._live for search in front.searches.values()]
 
+    @property
+    def _unfinished(self) -> list[tuple[Front, Search]]:
+        """A front that has met a goal leaves its share of the budget to the others."""
+        return [(front, search) for front in self._live if not front.goals.met() for search in front.searches.values()]
+
     async def run(self, deadline: float) -> str | None:
         """Returns why it stopped, or None at `deadline`, which is on the monotonic clock."""
         first = True
@@ -114,7 +119,7 @@ class Loop:
             self._enter("searching" if ready else f"timing eager and torch.compile{seeding}")
         elif any(
             search.hungry and search.matters and self._pool.expects(front.need_of(search))
-            for front, search in self._searches
+            for front, search in self._unfinished
         ):
             self._enter("waiting for an agent")
         else:
@@ -122,7 +127,7 @@ class Loop:
         return None
 
     def _hungry(self) -> list[tuple[Front, Search, int]]:
-        slots = ((f, s, self._pool.capacity(f.need_of(s))) for f, s in self._searches if s.hungry)
+        slots = ((f, s, self._pool.capacity(f.need_of(s))) for f, s in self._unfinished if s.hungry)
         return [(front, search, count) for front, search, count in slots if count and (front.ready or search.proposes)]
 
     def _feed(self, hungry: list[tuple[Front, Search, int]]) -> None:
@@ -135,7 +140,12 @@ class Loop:
                 search.step(share, slots, self._means.engine.width)
 
     def _why_idle(self) -> str:
-        searches = [search for _, search in self._searches]
+        met = [*dict.fromkeys(filter(None, (front.goals.met() for front in self._live)))]
+        if met and not self._unfinished:
+            return " or ".join(met)
+        return ", or else ".join([*met, self._why_barren([search for _, search in self._unfinished])])
+
+    def _why_barren(self, searches: list[Search]) -> str:
         if any(search.faults.in_a_row for search in searches):
             raise InfrastructureError("the agent failed on the last candidates; the same command tries them again")
         if any(search.hungry and search.proposes for search in searches):
