@@ -47,7 +47,7 @@ def calibration(db: Database, task: str | None, device: str | None) -> go.Figure
     made.add_shape(type="line", x0=0, y0=0, x1=1, y1=1, line=diagonal, row="all", col="all")
     made.update_xaxes(title="chance given", range=[-0.05, 1.05], tickformat=".0%")
     made.update_yaxes(range=[-0.05, 1.05], tickformat=".0%")
-    note = f"On the latest {results:,} results. A true forecast lies on the diagonal, and a larger dot has more results"
+    note = f"On the latest {results:,} results. The diagonal is perfect, and a larger dot has more results"
     return made.update_layout(title_subtitle_text=note, yaxis_title="how often it happened", margin_t=120)
 
 

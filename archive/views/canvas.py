@@ -8,6 +8,7 @@ from plotly import graph_objects as go
 from plotly.subplots import make_subplots
 
 SPEEDUP = "speed-up over the faster baseline"
+OUTSIDE = {"textposition": "outside", "cliponaxis": False}  # for the text of bars
 GREY = "#9aa0a6"
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#8c564b")
 

@@ -33,7 +33,7 @@ def side_by_side(db: Database, task: str | None) -> go.Figure:
         bars = {"x": list(fastest[language])} | _series(language, canvas.colour(index)) | canvas.about(kernels)
         made.add_trace(go.Bar(y=[each["latency_ms"] for each in kernels], **bars, **times), 1, 1)
         made.add_trace(go.Bar(y=[each["speedup"] for each in kernels], **bars, **speedups), 1, 2)
-    return made.update_xaxes(**canvas.ticks([each.device.kind for each in found]))
+    return made.update_traces(**canvas.OUTSIDE).update_xaxes(**canvas.ticks([each.device.kind for each in found]))
 
 
 def _series(name: str, colour: str) -> dict[str, Any]:

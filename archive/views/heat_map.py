@@ -42,6 +42,8 @@ def heat_map(
         texttemplate="%{text}",
         hoverinfo="text",
         hoverongaps=False,
+        zmin=0,
+        zmax=max(1, *(each[0]["speedup"] for each in squares.values())),
         xgap=3,
         ygap=3,
         colorscale="Viridis",
@@ -84,4 +86,6 @@ def _levels(axis: Axis | None) -> list[str]:
 
 
 def _layout(axis: Axis | None) -> dict[str, Any]:
-    return canvas.ticks(_levels(axis)) | {"title": canvas.plain(axis.name) if axis else None, "showgrid": False}
+    borders = {"tick0": 0.5, "dtick": 1, "showgrid": True, "gridcolor": "white", "gridwidth": 3}
+    title = canvas.plain(axis.name) if axis else None
+    return canvas.ticks(_levels(axis)) | {"title": title, "showgrid": False, "minor": borders}

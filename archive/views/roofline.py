@@ -35,14 +35,14 @@ def _shares(made: go.Figure, subject: Subject, least_ms: float, kernels: list[di
     names = [*(f"{each['language']} {each['id']}" for each in kernels), *baselines]
     own = [each["share"] or least_ms / each["latency_ms"] for each in kernels]
     theirs = [least_ms / ms for ms in baselines.values()]
-    bars = {"orientation": "h", "texttemplate": "%{x:.0%}", "showlegend": False}
+    bars = {"orientation": "h", "texttemplate": "%{x:.0%}", "showlegend": False} | canvas.OUTSIDE
     for trace in (
         go.Bar(x=own, y=list(range(len(own))), marker_color=canvas.colour(0), **canvas.about(kernels), **bars),
         go.Bar(x=theirs, y=list(range(len(own), len(names))), marker_color=canvas.GREY, **_times(baselines), **bars),
     ):
         made.add_trace(trace, 1, column)
     made.add_vline(1, line={"color": "black", "dash": "dash", "width": 1}, row=1, col=column)
-    span = [0, 1.05 * max([1, *own, *theirs])]
+    span = [0, 1.1 * max([1, *own, *theirs])]
     made.update_xaxes(title="share of the roofline", tickformat=".0%", range=span, row=1, col=column)
     made.update_yaxes(**canvas.ticks(names), autorange="reversed", row=1, col=column)
     made.update_layout(barmode="overlay")
@@ -70,4 +70,4 @@ def _roof(made: go.Figure, subject: Subject, least_ms: float, kernels: list[dict
         trace = go.Scatter(x=[intensity] * len(y), y=y, mode="markers", name=name, marker=marker | {"size": 9}, **hover)
         made.add_trace(trace, 1, 1)
     made.update_xaxes(title="operations for each byte", type="log", dtick=1, row=1, col=1)
-    made.update_yaxes(title="GFLOP/s", type="log", row=1, col=1)
+    made.update_yaxes(title="GFLOP/s", type="log", dtick=1, row=1, col=1)

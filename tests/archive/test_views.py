@@ -7,6 +7,7 @@ import pickle
 import sqlite3
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import pandas
@@ -17,7 +18,9 @@ from archive import migrations
 from archive.summary import summarise
 from archive.views import progress
 from device_agents.records import InputError
-from surrogate.bins import EDGES
+from surrogate.bins import BINS, bin_of
+from surrogate.cases import Forecast
+from surrogate.tickets import Outcome, Passage
 
 FIXTURE = Path(__file__).with_name("fixtures") / "format_1.sql"
 HOSTILE = '</script><a href="x">$a$ %{y} &lt;</a>'
@@ -182,21 +185,21 @@ def test_devices_side_by_side(opened):
     assert figure.data[0].y == (10, 10)
 
 
-def test_calibration_agrees_with_the_stored_forecasts(opened):
-    campaign = opened()
-    passages = [json.loads(text) for (text,) in rows(campaign, "SELECT passage FROM forecasts")]
-    known = [(p["combined"], p["outcome"]["speedup"]) for p in passages if p["outcome"] and p["combined"]]
-    faster, rejected = (trace for trace in campaign.plot_calibration().data if trace.name == "combined")
+def test_calibration_sets_chances_against_outcomes(opened):
+    def forecast(failure, speedup):
+        return Forecast(tuple(float(at == bin_of(speedup)) for at in range(len(BINS))), failure)
 
-    def totals(trace):
-        counts = trace.customdata
-        return [sum(n * value for n, value in zip(counts, axis, strict=True)) for axis in (trace.x, trace.y)]
-
-    assert sum(faster.customdata) == len(known) > 3
-    given = sum((1 - f["failure"]) * sum(f["probabilities"][EDGES.index(1) + 1 :]) for f, _ in known)
-    assert totals(faster) == pytest.approx([given, sum((speedup or 0) >= 1 for _, speedup in known)])
-    assert totals(rejected) == pytest.approx([sum(f["failure"] for f, _ in known), sum(s is None for _, s in known)])
-    assert sum(campaign.plot_calibration(device="another").data[0].customdata) < len(known)
+    hopeful, gloomy = forecast(0.25, 1.0), forecast(0.05, 0.99)
+    results = [(hopeful, 1.0), (hopeful, 3.0), (hopeful, 0.99), (hopeful, None), (gloomy, 0.5)]
+    passages = [Passage("", forecasts={"llm": given}, outcome=Outcome(speedup, False)) for given, speedup in results]
+    insert = "INSERT INTO forecasts (task, device, decision, passage) SELECT id, 'another', 'chosen', '{}' FROM tasks"
+    stored = [*passages, Passage("unmeasured", combined=hopeful)]
+    campaign = opened("DELETE FROM forecasts", *(insert.format(json.dumps(asdict(each))) for each in stored))
+    faster, rejected = campaign.plot_calibration().data
+    assert (faster.name, faster.x, faster.y, faster.customdata) == ("llm", (0, 0.75), (0, 0.5), (1, 4))
+    assert (rejected.x, rejected.y) == ((0.05, 0.25), (0, 0.25))
+    assert not campaign.plot_calibration(device="replayed").data
+    assert {trace.name for trace in opened(name="recorded").plot_calibration().data} >= {"combined", "learned"}
 
 
 def test_two_campaigns(opened, tmp_path):
@@ -255,7 +258,11 @@ def test_the_summary_displays_and_is_still_a_summary(opened):
     assert summary == plain == pickle.loads(pickle.dumps(summary)) and summary.to_dict() == plain.to_dict()
     assert summary != opened(name="unpriced").summary()
     for page in (summary._repr_html_(), campaign._repr_html_()):
-        assert summary.best.id in page and f"{summary.best.speedup['eager']:.2f}x" in page and "$1.75" in page
+        assert (
+            summary.best.id in page
+            and f"{summary.best.speedup['eager']:.2f}x" in page
+            and f"${summary.cost_usd:.2f}" in page
+        )
 
 
 def test_text_stays_text(opened):
