@@ -26,6 +26,7 @@ llm:
 search:
   # budget: 200                           # judged candidates, over the whole campaign
   # time: 30m                             # for one run
+  # device_time: 8h                       # over the whole campaign, added up over devices
   # target_speedup: 2                     # end a task's search at this speed-up over the baseline
   # roofline_share: 0.9                   # or at this share of the roofline
   # stall: 100                            # or after so many candidates with no new best

@@ -19,11 +19,13 @@ def _to_version_1(db: Database) -> None:
     db.table("runs").create(
         {
             "number": int, "run": int, **scope, "info": str, "settings": str, "started_at": float, "ended_at": float,
-            "stopped": str,
+            "stopped": str, "device_s": float,
         },
         pk="number",
         foreign_keys=scope_keys,
     )  # fmt: skip
+    hint = {"number": int, "task": str, "text": str, "created_at": float, "withdrawn_at": float}
+    db.table("hints").create(hint, pk="number", foreign_keys=scope_keys[:1])
     db.table("grids").create({"number": int, "axes": str, "created_at": float}, pk="number")
     asked = {"language": str, "kind": str, "mutator": str, "parents": str, "plan": int, "guidance": int, "island": int}
     db.table("questions").create(

@@ -15,6 +15,7 @@ from archive.dialogue import Dialogue
 from archive.fingerprint import fingerprint
 from archive.forecasts import Forecasts
 from archive.grid import levels
+from archive.hints import Hints
 from archive.records import BEST, Attempt, Cell, Levels, Proposal, Waiting, cell_text, title_of
 from archive.rows import Rows, as_json
 from archive.summary import Scope, Tally
@@ -68,6 +69,9 @@ class Store:
 
     def judged(self, language: str) -> int:
         return self.tally.judged[self.scope][language]
+
+    def hints(self) -> list[str]:
+        return Hints(self._db).in_force(self.scope[0])
 
     def judged_since_the_best(self) -> int:
         """Since the title last changed hands."""

@@ -69,6 +69,7 @@ class Summary:
     results: list[Result] = field(default_factory=list)
     outcomes: dict[str, int] = field(default_factory=dict)  # judged candidates, by reason
     unjudged: dict[str, int] = field(default_factory=dict)  # the other proposals, by state
+    device_seconds: float = 0.0  # for which a device had work of some run, added up over devices
     tokens: int = 0
     cost_usd: float | None = None  # None while no call has had a price
     yields: list[Yield] = field(default_factory=list)
@@ -100,6 +101,7 @@ class Tally:
                 self.unjudged[state] += count
         sql = "SELECT count(*), total(tokens_in) + total(tokens_out), sum(cost_usd) FROM llm_calls"
         self.llm_calls, self.tokens, self.cost_usd = db.execute(sql).fetchone()
+        self.device_s = db.execute("SELECT total(device_s) FROM runs").fetchone()[0]
         self.yields, self.gates = Yields(db), read_reports(db)
         self.names = {(row["task"], row["device"]): row["name"] for row in queries.scopes(db)}  # of tasks, in order
         self.revision = 0  # it rises whenever holders may have changed
@@ -125,6 +127,7 @@ class Tally:
             results=results,
             outcomes=dict((+self.outcomes).most_common()),
             unjudged=dict(+self.unjudged),
+            device_seconds=self.device_s,
             tokens=int(self.tokens),
             cost_usd=self.cost_usd,
             yields=self.yields.all(),

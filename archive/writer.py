@@ -13,12 +13,15 @@ from sqlite_utils import Database
 from archive import migrations, queries
 from archive.dialogue import find_question
 from archive.grid import DEFAULT_GRID, Grid
+from archive.hints import Hints
 from archive.rebinning import rebin
 from archive.records import Question
 from archive.rows import as_json, storable
 from archive.store import Store
 from archive.summary import Scope, Tally
 from device_agents.records import Device, Task, TaskInfo
+
+_DEVICE_TIME_EVERY_S = 5.0
 
 
 class Writer:
@@ -42,7 +45,8 @@ class Writer:
         self._run = db.execute("SELECT 1 + coalesce(max(run), 0) FROM runs").fetchone()[0]
         self._settings = as_json(settings)
         self._opened: list[Scope] = []
-        self.tally = Tally(db)
+        self.tally, self.hints = Tally(db), Hints(db)
+        self._earlier_device_s, self._device_time_due = self.tally.device_s, 0.0
 
     def store(self, task: Task, device: Device, info: TaskInfo) -> Store:
         db, scope = self._db, (task.id, device.kind)
@@ -74,6 +78,15 @@ class Writer:
 
     def question(self, id: str) -> tuple[Scope, Question] | None:
         return find_question(self._db, id)
+
+    def note_device_time(self, seconds: float, at_once: bool = False) -> None:
+        """This run's total so far. It is written every few seconds, on the run's first row."""
+        self.tally.device_s = self._earlier_device_s + seconds
+        if at_once or time.monotonic() >= self._device_time_due:
+            self._device_time_due = time.monotonic() + _DEVICE_TIME_EVERY_S
+            sql = "UPDATE runs SET device_s = ? WHERE number = (SELECT min(number) FROM runs WHERE run = ?)"
+            with self._db.atomic():
+                self._db.execute(sql, [seconds, self._run])
 
     def close(self, stopped: str = "") -> None:
         try:

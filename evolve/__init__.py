@@ -4,6 +4,7 @@ from device_agents.records import InfrastructureError, InputError
 from evolve.api import ask, devices, evaluate, export, run, status, tell, tune
 from evolve.rebinning import rebin
 from evolve.snapshots import snapshot
+from evolve.steering import steer
 
 __all__ = [
     "InfrastructureError",
@@ -16,6 +17,7 @@ __all__ = [
     "run",
     "snapshot",
     "status",
+    "steer",
     "tell",
     "tune",
 ]

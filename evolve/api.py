@@ -79,7 +79,7 @@ def plan_run(
     model: str | None, api_base: str | None, language: str | Sequence[str] | None, device: str | None,
     set: Mapping[str, object] | None, start: PathLike | Sequence[PathLike], config: PathLike | None,
     max_cost_usd: float | None, max_total_tokens: int | None, target_speedup: float | None = None,
-    roofline_share: float | None = None, stall: int | None = None,
+    roofline_share: float | None = None, stall: int | None = None, device_time: str | float | None = None,
 ) -> Plan:  # fmt: skip
     _require_a_count("budget", budget)
     _require_a_count("stall", stall)
@@ -91,6 +91,7 @@ def plan_run(
         raise InputError(f"--roofline-share is a share of 1, such as 0.9, not {roofline_share!r}")
     settings = _settings(config, device)
     settings = _override(settings, "search", target_speedup=target_speedup, roofline_share=roofline_share, stall=stall)
+    settings = _override(settings, "search", device_time=_seconds("device-time", device_time))
     own_entry = tuple(each for each in settings.llm.models if each.model == model) if model else None
     settings = _override(
         settings, "llm", model=model or None, models=own_entry, api_base=api_base or None, max_cost_usd=max_cost_usd,
@@ -138,6 +139,7 @@ def run(
     target_speedup: float | None = None,
     roofline_share: float | None = None,
     stall: int | None = None,
+    device_time: str | float | None = None,
     quiet: bool = False,
 ) -> Summary:
     """Search for a faster kernel, and write `out/archive.db` and `out/best.py`. The same call resumes.
@@ -149,7 +151,7 @@ def run(
     """
     plan = plan_run(
         task, out, budget, time, seed, model, api_base, language, device, set, start, config, max_cost_usd,
-        max_total_tokens, target_speedup, roofline_share, stall,
+        max_total_tokens, target_speedup, roofline_share, stall, device_time,
     )  # fmt: skip
     return carry_out(plan, Progress() if quiet else LogLines())
 

@@ -62,7 +62,11 @@ class Campaign:
         self._ends_at = time.monotonic() + (limits.time or math.inf)
         llm = plan.config.llm
         capped = llm.proposers and (llm.max_cost_usd or llm.max_total_tokens)
-        unbounded = limits.budget is None and limits.time is None and not (capped or limits.stall or plan.tuning)
+        unbounded = (
+            limits.budget is None
+            and limits.time is None
+            and not (capped or limits.device_time or limits.stall or plan.tuning)
+        )
         self._budget = DEFAULT_BUDGET * len(plan.tasks) if unbounded else limits.budget
         self._woken = asyncio.Event()
         self._fronts: list[Front] = []
@@ -269,6 +273,8 @@ class Campaign:
             stopped = f"error: {error}"
             raise
         finally:
+            with contextlib.suppress(sqlite3.Error):  # a full disk has been reported, or will be by `close`
+                writer.note_device_time(self._means.pool.device_s, at_once=True)
             self.summary = writer.tally.summary(stopped)
             writer.close(stopped)
         return self.summary
@@ -278,7 +284,7 @@ class Campaign:
         turns = math.ceil(len(self._fronts) / max(len(pool.devices), 1))
         reserve_s = min(_CONFIRMATION_S * turns, limit / 4) if limit else 0.0
         loop = self._loop = Loop(
-            self._fronts, self._means, self._writer.tally, self._budget, self._woken, self._admit, self._progress
+            self._fronts, self._means, self._writer, self._budget, self._woken, self._admit, self._progress
         )
         pool.shorten_turns((self._left_s() or math.inf) / (4 * turns))
         deadline = self._ends_at - reserve_s
@@ -302,6 +308,14 @@ class Campaign:
                 raise Closing
             await asyncio.sleep(0.1)
         raise InfrastructureError(f"the live run is not searching on {scope[1]}; try again once it is, or has ended")
+
+    def pause(self, wanted: bool | None) -> bool:
+        if self._loop is None or not self._searching:
+            raise Closing
+        if wanted is not None:
+            self._loop.paused = wanted
+            self._woken.set()
+        return self._loop.paused
 
     async def director(self, scope: Scope, language: str) -> Director:
         return (await self.front(scope)).search_in(language).director

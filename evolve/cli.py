@@ -22,6 +22,7 @@ from evolve.mcp_server import mcp_command
 from evolve.progress import LogLines, printable
 from evolve.rebinning import rebin_command
 from evolve.snapshots import snapshot_command
+from evolve.steering import steer_command
 from evolve.tune_command import tune
 
 app = typer.Typer(
@@ -87,6 +88,7 @@ def run(
     target_speedup: Annotated[float | None, typer.Option(metavar="X", help="End a search at this speed-up.")] = None,
     roofline_share: Annotated[float | None, typer.Option(metavar="S", help="End one at this share, as 0.9.")] = None,
     stall: Annotated[int | None, typer.Option(metavar="N", help="End one after N candidates with no new best.")] = None,
+    device_time: Annotated[str | None, typer.Option(help="The campaign's total, over all devices: 8h.")] = None,
     config: ConfigFile = None,
     as_json: Json = False,
 ) -> None:
@@ -94,7 +96,7 @@ def run(
     values = tasks.parse_sets(sets or [])
     plan = api.plan_run(
         task, out, budget, time, seed, model, api_base, language, device, values, start or [], config, max_cost,
-        max_tokens, target_speedup, roofline_share, stall,
+        max_tokens, target_speedup, roofline_share, stall, device_time,
     )  # fmt: skip
     console = Console(stderr=True)
     live = sys.stderr.isatty() and not console.is_dumb_terminal
@@ -170,6 +172,7 @@ app.command()(tune)
 app.command()(forecast_commands.score)
 app.command()(forecast_commands.train)
 app.command("mcp")(mcp_command)
+app.command("steer")(steer_command)
 app.command("snapshot")(snapshot_command)
 app.command("rebin")(rebin_command)
 app.command()(agent_commands.agent)

@@ -200,7 +200,7 @@ class LlmConfig(_ModelSettings):
 
 
 class SearchConfig(_Section):
-    """`budget` is a campaign's total of judged candidates. `time` bounds one run, in seconds.
+    """`budget` is a campaign's total of judged candidates, and `device_time` of seconds. `time` bounds one run.
 
     `target_speedup`, `roofline_share` and `stall` each end the search of one task on one kind of device.
 
@@ -210,6 +210,7 @@ class SearchConfig(_Section):
 
     budget: _Count | None = None
     time: _Seconds | None = None
+    device_time: _Seconds | None = None
     target_speedup: Annotated[_Number, Field(gt=0)] | None = None
     roofline_share: Annotated[_Number, Field(gt=0, le=1)] | None = None
     stall: _Count | None = None

@@ -33,6 +33,9 @@ class Host(Protocol):
 
     async def front(self, scope: Scope) -> Front: ...
 
+    def pause(self, wanted: bool | None) -> bool | None:
+        """Whether the run is now paused, or None if there is no run."""
+
 
 class Desk:
     """If it `confirms`, a new best is confirmed before its verdict is given."""
@@ -51,12 +54,23 @@ class Desk:
                 return (await self.tell(**arguments)).to_dict()
             case "try":
                 return await self.try_out(**arguments)
+            case "steer":
+                return self.steer(**arguments)
         raise InfrastructureError("the live campaign does not know this request; it may be an older kernelfarm")
 
     def _scope(self, task: str | None, device: str | None) -> Scope:
         if not (scopes := matching(self._writer.scopes(), task, device)):
             raise InputError("the campaign has no task yet; run it first")
         return scopes[0]["task"], scopes[0]["device"]
+
+    def steer(self, pause: bool | None, hint: str | None, clear_hints: bool, task: str | None) -> dict[str, Any]:
+        id, hints = self._scope(task, None)[0] if task else None, self._writer.hints
+        paused = self._host.pause(pause)
+        if clear_hints:
+            hints.withdraw(id)
+        if hint:
+            hints.add(hint, id)
+        return {"live": paused is not None, "paused": bool(paused), "hints": hints.in_force(id)}
 
     async def ask(self, kind: str | None, task: str | None, device: str | None, language: str | None) -> Prompt:
         scope = self._scope(task, device)

@@ -149,6 +149,7 @@ class Director:
         if kind == "crossover" and mate and speed(mate) > speed(parent):  # edits apply to the first
             parent, mate, choice = mate, parent, choice._replace(target=mate.cell or (), hints=[])
         news, guidance = experience.brief(problem, parent, self._rng)
+        news = dataclasses.replace(news, from_the_user=self._store.hints())
         if plan:
             news = dataclasses.replace(news, plan=plan.text, buggy_tries=plan.failures)
         elif parent.cell is not None and self._has_written:

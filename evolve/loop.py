@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from archive.records import BEST
-from archive.summary import Tally
+from archive.writer import Writer
 from device_agents.records import InfrastructureError, InputError
 from evolve.front import Front
 from evolve.gates import MODEL
@@ -25,15 +25,17 @@ class Loop:
     """`fronts` may grow: `admit` is called after each change in the pool, with a place for the work that it starts."""
 
     def __init__(
-        self, fronts: list[Front], means: Means, tally: Tally, budget: int | None, woken: asyncio.Event,
+        self, fronts: list[Front], means: Means, writer: Writer, budget: int | None, woken: asyncio.Event,
         admit: Callable[[Running], None], progress: Progress,
     ) -> None:  # fmt: skip
-        self._fronts, self._means, self._pool, self._tally, self._budget = fronts, means, means.pool, tally, budget
+        self._fronts, self._means, self._pool, self._budget = fronts, means, means.pool, budget
+        self._writer, self._tally = writer, writer.tally
+        self.paused = False  # nothing new is proposed or judged
         self._woken, self._admit, self._progress = woken, admit, progress
         self._admitting = Running(self._note_change)
         self._pool.on_change, self._pool_changed = self._note_change, True
         self._phase, self._drawn_at = "", 0.0
-        self._pace = Pace(tally, means.config, budget)
+        self._pace = Pace(writer.tally, means.config, budget)
 
     def _note_change(self) -> None:
         self._pool_changed = True
@@ -59,6 +61,7 @@ class Loop:
             while True:
                 self._woken.clear()
                 await self._reap()
+                self._writer.note_device_time(self._pool.device_s)
                 if time.monotonic() < deadline or first:  # however late it is, there must be a best to write
                     first = False
                     if stopped := self._turn():
@@ -105,11 +108,17 @@ class Loop:
             paying = answering and any(search.running.count("ask") for _, search in self._searches)
             ranking = any(search.running.count("judge") for _, search in self._searches)  # a template, once tuned
             return None if paying or ranking else f"the budget of {self._budget} candidates is spent"
+        limit_s = self._means.config.search.device_time
+        if limit_s and self._tally.device_s >= limit_s and any(BEST in front.store.holders for front in self._live):
+            return f"the {limit_s:g} s of device time are spent"
         for front in self._live:
             if front.ready or (self._pool.capacity(front.need) and (self.free() > 0 or BEST in front.store.holders)):
                 front.open()
             if front.ready:
                 front.supply()
+        if self.paused:
+            self._enter("paused")
+            return None
         fed: list[tuple[Front, Search, int]] = []
         while (hungry := self._hungry()) != fed:  # one that turns out to want nothing leaves its share to the others
             self._feed(fed := hungry)

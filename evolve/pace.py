@@ -13,15 +13,16 @@ class Pace:
 
     def __init__(self, tally: Tally, config: Config, budget: int | None) -> None:
         self._tally, self._began = tally, time.monotonic()
-        self._limits = (config.llm.max_cost_usd, config.llm.max_total_tokens, budget, config.search.time)
+        llm, search = config.llm, config.search
+        self._limits = (llm.max_cost_usd, llm.max_total_tokens, budget, search.device_time, search.time)
         self._at_first = self._used()
 
     def _used(self) -> tuple[float, ...]:
-        tally = self._tally
-        return tally.cost_usd or 0.0, tally.tokens, tally.outcomes.total(), time.monotonic() - self._began
+        tally, elapsed_s = self._tally, time.monotonic() - self._began
+        return tally.cost_usd or 0.0, tally.tokens, tally.outcomes.total(), tally.device_s, elapsed_s
 
     def a_cap_comes_first(self) -> bool:
-        """Whether the money or the tokens will run out before the budget and the time do."""
+        """Whether the money or the tokens will run out before the other limits do."""
         shares = [
             None if limit is None else (used - first) / max(limit - first, 1e-9)
             for limit, used, first in zip(self._limits, self._used(), self._at_first, strict=True)

@@ -151,6 +151,10 @@ class Pool:
         """How many jobs of this sort can be under way just now."""
         return sum(seat.capacity for seat in self._seats.serving(need))
 
+    @property
+    def device_s(self) -> float:
+        return self._seats.device_s
+
     def overlap(self, need: Need) -> int:
         """How many such jobs one device has under way at once."""
         return max((seat.capacity for seat in self._seats.serving(need)), default=1)

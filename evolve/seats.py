@@ -45,6 +45,7 @@ class Seat:
     index: int
     device: Device
     busy: int = 0
+    counted_until: float = 0.0  # of the time for which it has been busy
     resting_until: float = 0.0  # after a fault, others are preferred
     warm: list[str] = field(default_factory=list)
 
@@ -77,6 +78,7 @@ class Seats:
     def __init__(self) -> None:
         self.all: list[Seat] = []
         self.turn_s = 60.0  # how far behind a task must be to displace a loaded one, whose baselines are slow to start
+        self.device_s = 0.0  # for which a seat has held any work, added up over seats
         self._waiting: list[_Request] = []
         self._used_s: dict[tuple[str, str], float] = collections.defaultdict(float)
         self._holding: collections.Counter[tuple[str, str]] = collections.Counter()
@@ -112,6 +114,8 @@ class Seats:
     def _release(self, request: _Request, seconds: float) -> None:
         seat, owner = request.granted.result(), (request.need.task, request.need.kind)
         seat.busy -= 1
+        now = time.monotonic()
+        self.device_s, seat.counted_until = self.device_s + now - seat.counted_until, now
         seat.member.cordoned &= not request.alone
         self._held[seat.member] -= 1
         self._holding[owner] -= 1
@@ -148,6 +152,7 @@ class Seats:
     def _grant(self, request: _Request, seat: Seat) -> None:
         task = request.need.task
         self._waiting.remove(request)
+        seat.counted_until = seat.counted_until if seat.busy else time.monotonic()
         seat.busy += 1
         seat.warm = [*(other for other in seat.warm if other != task), task][-_WARM_TASKS:]
         seat.member.cordoned |= request.alone

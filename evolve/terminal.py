@@ -119,7 +119,10 @@ def _standing(summary: Summary, most_results: int | None = None) -> RenderableTy
         rows.append(("not judged", ", ".join(f"{count:,} {state}" for state, count in summary.unjudged.items())))
     rows += [("cells", _cells(result.elites)) for result in summary.results if not several]
     rows += _surrogate_rows(summary.surrogate)
-    rows += [("spend", spend(summary)), *([("stopped", summary.stopped)] if summary.stopped else [])]
+    rows += [
+        ("spend", f"{duration(summary.device_seconds)} of device time; {spend(summary)}"),
+        *([("stopped", summary.stopped)] if summary.stopped else []),
+    ]
     return Group(_results_table(summary.results, most_results), "", _rows(rows)) if several else _rows(rows)
 
 

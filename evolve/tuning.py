@@ -53,7 +53,7 @@ def plan_tuning(
     speeds = tuple(each for path in priors for each in _read_prior(Path(path).expanduser(), template))
     starts = (Proposal(source, "start", note=Path(name).name),) if template.space.allows(template.point) else ()
     language = (detect_language(source),) if languages_in(source) else ()
-    limits = dict.fromkeys(("budget", "target_speedup", "roofline_share", "stall"))  # those are for `run`
+    limits = dict.fromkeys(("budget", "device_time", "target_speedup", "roofline_share", "stall"))  # for `run`
     search = config.search.model_copy(update={"language": language, **limits})
     config = config.model_copy(update={"llm": LlmConfig(), "search": search})
     return Plan((task,), Path(), config, starts, Tuning(template, budget, speeds))

@@ -68,6 +68,10 @@ class Visit:
         task, device, info = self.writer.subject(scope)
         return self._surrogate.gates(self._store(scope), Problem(task, info, device, language))
 
+    def pause(self, wanted: bool | None) -> None:
+        if wanted is not None:
+            raise InputError(f"no run is live in {self._out}, so there is none to pause or let go on")
+
     async def pool(self) -> Pool:
         async with self._opening:
             if self._pool is None:
@@ -114,7 +118,7 @@ async def put(out: Path, request: Message, config: Config, say: Say) -> Message:
                 stack.enter_context(folder.locked(out, folder.VISIT))
                 visit = await stack.enter_async_context(Visit(out, config, say))
                 desk = Desk(visit.writer, visit.config, visit, confirms=True)
-                if request["do"] != "ask":  # others need not wait while this one is judged
+                if request["do"] in ("tell", "try"):  # others need not wait while this one is judged
                     await stack.enter_async_context(Listener(out, desk.answer, say))
                 return await desk.answer(request)
         if time.monotonic() > since + _LONGEST_WAIT_S:

@@ -38,6 +38,7 @@ class Brief:
     plan: str = ""
     buggy_tries: int = 0  # at the plan
     wants_ideas: bool = False
+    from_the_user: Sequence[str] = ()
 
 
 def beside_the_best(lead: Ratio) -> str:

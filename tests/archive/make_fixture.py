@@ -44,6 +44,7 @@ def campaign(folder):
         evolve.tell(out, evolve.ask(out, config=config).id, reply, config=config, quiet=True)
         advice = "Pitfalls: check the tail of every vector loop."
         evolve.tell(out, evolve.ask(out, kind="guidance", config=config).id, advice, config=config)
+        evolve.steer(out, hint="The input is never negative.")
         evolve.rebin(out, ["memory", "roofline"], config=config)
         config.write_text(listing(second) + settings)
         evolve.run(task, out, budget=10, language=["cpp", "opencl"], **common)

@@ -1,6 +1,7 @@
 """Stopping at a goal, on a replayed device. Its baseline takes 10 ms."""
 
 import dataclasses
+import time
 
 import pytest
 
@@ -47,6 +48,18 @@ def test_a_stall_is_counted_across_runs(task, out, replayed):
     summary = run(task, out, replayed, stall=30)
     assert summary.stopped == "the search stalled, with no new best in 30 candidates"
     assert 32 <= summary.evaluations <= 36 and run(task, out, replayed, stall=30).evaluations == summary.evaluations
+
+
+def test_device_time_is_a_total_over_runs_and_overlapping_jobs_count_once(task, out, replayed):
+    replayed.delay_s, began = 0.1, time.monotonic()
+    first = run(task, out, replayed, device_time=1)
+    assert first.stopped == "the 1 s of device time are spent" and first.best.confirmed
+    assert 1 <= first.device_seconds <= time.monotonic() - began
+    assert run(task, out, replayed, device_time="1s").evaluations == first.evaluations
+    later = run(task, out, replayed, device_time=first.device_seconds + 2)
+    assert later.evaluations > first.evaluations
+    assert evolve.status(out).device_seconds == pytest.approx(later.device_seconds)
+    assert later.device_seconds >= first.device_seconds + 2
 
 
 def test_a_task_that_has_met_its_goal_leaves_the_budget_to_the_others(task, out, replayed, tmp_path):
