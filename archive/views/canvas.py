@@ -41,6 +41,7 @@ def figure(title: str, panels: Sequence[str] = (), **layout: Any) -> go.Figure:
     """With `panels`, which are their titles, it has that many side by side."""
     made = make_subplots(1, len(panels), subplot_titles=panels, **layout) if panels else go.Figure()
     made.update_annotations(font_size=13)
+    made.update_layout(modebar_remove=["sendChartToCloud"])  # a button that would upload the figure
     return made.update_layout(template="plotly_white", title=plain(title, 120), height=460, hoverlabel_align="left")
 
 
