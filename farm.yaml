@@ -68,4 +68,6 @@ judge:
 #     tls_ca: ca.pem                      # needed off loopback; `kernelfarm credentials` makes it
 lease: 30s                                # an agent that is silent for this long loses its work to another
 
+# metrics: 127.0.0.1:9464                 # serve a run's figures to Prometheus
+
 # ray: local                              # or a cluster's HOST:PORT; proposing and cross-compiling then run there

@@ -88,7 +88,7 @@ class Archive:
         return pandas.DataFrame(rows, columns=columns).astype({"cost_usd": "float64"})
 
     def summary(self) -> Summary:
-        return markup.Summary.of(summarise(self._db))
+        return summarise(self._db)
 
     def plot_grid(
         self,

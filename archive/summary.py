@@ -10,6 +10,7 @@ from sqlite_utils import Database
 from archive import queries
 from archive.gate_reports import SurrogateSummary, add_up, read_reports
 from archive.records import BEST, Attempt
+from archive.views.markup import render
 from archive.yields import Yield, Yields
 from device_agents.records import Depth, Reason
 
@@ -78,6 +79,9 @@ class Summary:
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
+
+    def _repr_html_(self) -> str:
+        return render("summary", summary=self, path=None)
 
 
 Scope = tuple[str, str]  # a task's id, and a kind of device

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from time import sleep
 from typing import Any
 
 from archive import queries
@@ -33,6 +34,7 @@ from evolve.verdicts import Prompt, Verdict
 PathLike = str | os.PathLike[str]
 TOLD = "told"  # the author of an answer that names none
 TUNING_BUDGET = 50
+_WATCH_EVERY_S = 2.0  # reading takes the processor that may be timing kernels
 
 
 def _paths(given: PathLike | Sequence[PathLike]) -> list[PathLike]:
@@ -80,6 +82,7 @@ def plan_run(
     set: Mapping[str, object] | None, start: PathLike | Sequence[PathLike], config: PathLike | None,
     max_cost_usd: float | None, max_total_tokens: int | None, target_speedup: float | None = None,
     roofline_share: float | None = None, stall: int | None = None, device_time: str | float | None = None,
+    metrics: str | None = None,
 ) -> Plan:  # fmt: skip
     _require_a_count("budget", budget)
     _require_a_count("stall", stall)
@@ -92,6 +95,7 @@ def plan_run(
     settings = _settings(config, device)
     settings = _override(settings, "search", target_speedup=target_speedup, roofline_share=roofline_share, stall=stall)
     settings = _override(settings, "search", device_time=_seconds("device-time", device_time))
+    settings = settings.model_copy(update={"metrics": metrics.strip()} if metrics else {})
     own_entry = tuple(each for each in settings.llm.models if each.model == model) if model else None
     settings = _override(
         settings, "llm", model=model or None, models=own_entry, api_base=api_base or None, max_cost_usd=max_cost_usd,
@@ -140,6 +144,7 @@ def run(
     roofline_share: float | None = None,
     stall: int | None = None,
     device_time: str | float | None = None,
+    metrics: str | None = None,
     quiet: bool = False,
 ) -> Summary:
     """Search for a faster kernel, and write `out/archive.db` and `out/best.py`. The same call resumes.
@@ -151,7 +156,7 @@ def run(
     """
     plan = plan_run(
         task, out, budget, time, seed, model, api_base, language, device, set, start, config, max_cost_usd,
-        max_total_tokens, target_speedup, roofline_share, stall, device_time,
+        max_total_tokens, target_speedup, roofline_share, stall, device_time, metrics,
     )  # fmt: skip
     return carry_out(plan, Progress() if quiet else LogLines())
 
@@ -299,6 +304,15 @@ def status(out: PathLike) -> Summary:
     """Read a live or finished campaign."""
     with contextlib.closing(queries.connect_read_only(Path(out).expanduser())) as db:
         return summarise(db)
+
+
+def changes(out: PathLike) -> Iterator[Summary]:
+    """A campaign's summary each time that it has changed, until its latest run has ended."""
+    yield (last := status(out))
+    while last.stopped is None:
+        sleep(_WATCH_EVERY_S)
+        if (summary := status(out)) != last:
+            yield (last := summary)
 
 
 def export(

@@ -6,6 +6,7 @@ import itertools
 import math
 import sqlite3
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -73,6 +74,7 @@ class Campaign:
         self._met: set[tuple[Task, str]] = set()  # each task with each kind of device that has been asked about it
         self._loop: Loop | None = None
         self._searching = True
+        self._publish: Callable[[Summary], None] = lambda summary: None
         self.summary: Summary | None = None
 
     async def run(self) -> Summary:
@@ -87,6 +89,10 @@ class Campaign:
         surrogate.read_priors(plan.tasks)
         self._progress.plan(plan.tuning.budget + 1 if plan.tuning else self._budget, self._config.search.time)
         async with contextlib.AsyncExitStack() as stack:
+            if self._config.metrics:
+                from evolve import prometheus
+
+                self._publish = stack.enter_context(prometheus.serving(self._config.metrics))
             # A new folder is made only once the tasks and the model are known to be usable.
             if resumed := (plan.out / queries.FILE_NAME).exists():
                 await folder.take(stack, plan.out, say)
@@ -286,6 +292,7 @@ class Campaign:
         loop = self._loop = Loop(
             self._fronts, self._means, self._writer, self._budget, self._woken, self._admit, self._progress
         )
+        loop.publish = self._publish
         pool.shorten_turns((self._left_s() or math.inf) / (4 * turns))
         deadline = self._ends_at - reserve_s
         try:

@@ -89,6 +89,7 @@ def run(
     roofline_share: Annotated[float | None, typer.Option(metavar="S", help="End one at this share, as 0.9.")] = None,
     stall: Annotated[int | None, typer.Option(metavar="N", help="End one after N candidates with no new best.")] = None,
     device_time: Annotated[str | None, typer.Option(help="The campaign's total, over all devices: 8h.")] = None,
+    metrics: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve figures to Prometheus.")] = None,
     config: ConfigFile = None,
     as_json: Json = False,
 ) -> None:
@@ -96,7 +97,7 @@ def run(
     values = tasks.parse_sets(sets or [])
     plan = api.plan_run(
         task, out, budget, time, seed, model, api_base, language, device, values, start or [], config, max_cost,
-        max_tokens, target_speedup, roofline_share, stall, device_time,
+        max_tokens, target_speedup, roofline_share, stall, device_time, metrics,
     )  # fmt: skip
     console = Console(stderr=True)
     live = sys.stderr.isatty() and not console.is_dumb_terminal
@@ -136,9 +137,19 @@ def evaluate(
 
 
 @app.command()
-def status(out: Folder, as_json: Json = False) -> None:
+def status(
+    out: Folder,
+    watch: Annotated[bool, typer.Option("--watch", help="Follow it until its run ends, or Ctrl-C.")] = False,
+    as_json: Json = False,
+) -> None:
     """Show a live or finished campaign."""
-    _show(api.status(out), as_json)
+    if not watch:
+        return _show(api.status(out), as_json)
+    with contextlib.suppress(KeyboardInterrupt):
+        if sys.stdout.isatty() and not as_json:
+            return terminal.follow(api.changes(out))
+        for summary in api.changes(out):
+            _show(summary, as_json)
 
 
 @app.command()

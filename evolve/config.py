@@ -280,6 +280,7 @@ class Config(_Section):
     judge: JudgeConfig = JudgeConfig()
     device: _Name | None = None
     agents: tuple[AgentConfig, ...] = ()
+    metrics: Annotated[str, AfterValidator(_host_and_port)] | None = None
     lease: Annotated[_Seconds, Field(ge=1)] = 30.0
     ray: Annotated[RayConfig, BeforeValidator(lambda v: {"address": v} if isinstance(v, str) else v)] = RayConfig()
     _file: Path | None = None
@@ -292,7 +293,7 @@ class Config(_Section):
     def stored(self) -> dict[str, Any]:
         """What the archive keeps of a run's settings. Addresses are left out, as they can hold credentials."""
         addresses: Any = {"api_base": True, "models": {"__all__": {"api_base"}}}
-        return self.model_dump(mode="json", exclude={"llm": addresses, "agents": True, "ray": True})
+        return self.model_dump(mode="json", exclude={"llm": addresses, "agents": True, "ray": True, "metrics": True})
 
     def resumed(self, stored: Mapping[str, Any]) -> "Config":
         """With the search, surrogate, judge and device of an earlier run's `stored()`, wherever this one sets none.

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from archive.records import BEST
+from archive.summary import Summary
 from archive.writer import Writer
 from device_agents.records import InfrastructureError, InputError
 from evolve.front import Front
@@ -30,6 +31,7 @@ class Loop:
     ) -> None:  # fmt: skip
         self._fronts, self._means, self._pool, self._budget = fronts, means, means.pool, budget
         self._writer, self._tally = writer, writer.tally
+        self.publish: Callable[[Summary], None] = lambda summary: None
         self.paused = False  # nothing new is proposed or judged
         self._woken, self._admit, self._progress = woken, admit, progress
         self._admitting = Running(self._note_change)
@@ -175,4 +177,5 @@ class Loop:
     def _draw(self) -> None:
         if time.monotonic() >= self._drawn_at + _REDRAW_S:
             self._drawn_at = time.monotonic()
-            self._progress.update(self._tally.summary())
+            self.publish(summary := self._tally.summary())
+            self._progress.update(summary)

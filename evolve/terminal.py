@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from rich.console import Console, Group, RenderableType
@@ -107,6 +107,13 @@ def _yields_table(yields: list[Yield]) -> Table:
 def summary_table(summary: Summary) -> RenderableType:
     standing = _standing(summary)
     return Group(standing, "", _yields_table(summary.yields)) if summary.yields else standing
+
+
+def follow(summaries: Iterable[Summary]) -> None:
+    """Draw each in the place of the one before."""
+    with Live(auto_refresh=False) as live:
+        for summary in summaries:
+            live.update(summary_table(summary), refresh=True)
 
 
 def _standing(summary: Summary, most_results: int | None = None) -> RenderableType:
