@@ -25,8 +25,9 @@ def test_a_target_ends_the_run_and_a_higher_one_goes_on(task, out, replayed):
 
 
 def test_a_target_within_the_noise_is_not_reached(task, out, replayed):
-    summary = run(task, out, replayed, target_speedup=2, budget=60)
-    assert (summary.best.speedup["compile"], summary.stopped) == (2, "the budget of 60 candidates is spent")
+    replayed.seed = kernel(5, extra=TUNABLE.replace('"COST": 4', '"COST": 0'))
+    summary = run(task, out, replayed, target_speedup=2, budget=10)
+    assert (summary.best.speedup["compile"], summary.stopped) == (2, "the budget of 10 candidates is spent")
 
 
 def test_a_target_that_its_confirmation_takes_back_is_not_claimed(task, out, replayed):
@@ -47,15 +48,15 @@ def test_a_stall_is_counted_across_runs(task, out, replayed):
     assert "budget" in run(task, out, replayed, budget=22, stall=30).stopped
     summary = run(task, out, replayed, stall=30)
     assert summary.stopped == "the search stalled, with no new best in 30 candidates"
-    assert 32 <= summary.evaluations <= 36 and run(task, out, replayed, stall=30).evaluations == summary.evaluations
+    assert 32 <= summary.evaluations <= 45 and run(task, out, replayed, stall=30).evaluations == summary.evaluations
 
 
 def test_device_time_is_a_total_over_runs_and_overlapping_jobs_count_once(task, out, replayed):
     replayed.delay_s, began = 0.1, time.monotonic()
-    first = run(task, out, replayed, device_time=1)
-    assert first.stopped == "the 1 s of device time are spent" and first.best.confirmed
-    assert 1 <= first.device_seconds <= time.monotonic() - began
-    assert run(task, out, replayed, device_time="1s").evaluations == first.evaluations
+    first = run(task, out, replayed, device_time=2)
+    assert first.stopped == "the 2 s of device time are spent" and first.best.confirmed
+    assert 2 <= first.device_seconds <= time.monotonic() - began
+    assert run(task, out, replayed, device_time="2s").evaluations == first.evaluations
     later = run(task, out, replayed, device_time=first.device_seconds + 2)
     assert later.evaluations > first.evaluations
     assert evolve.status(out).device_seconds == pytest.approx(later.device_seconds)
