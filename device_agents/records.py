@@ -113,6 +113,7 @@ class Device:
     peak_gflop_s: float | None = None
     sandbox_gaps: tuple[str, ...] = ()
     index: int = 0  # among its machine's cards of this back end
+    software: dict[str, str] = field(default_factory=dict)  # the versions that can change a kernel's speed or result
 
 
 @dataclass(frozen=True)
