@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _GRACE_S = {"binaries": 0, "inductor": 0, "headers": 3600, "exported": 3600}
+_KEPT_BINARIES = 500  # few are loaded twice, and those are loaded often
 _LOW_WATER = 0.8  # so that a full cache is not trimmed again at once
 _PATIENCE_S = 20.0
 _LOCKS = ("gate.lock", "work.lock")
@@ -66,11 +67,18 @@ def _entries(folder: Path) -> Iterator[_Entry]:
 
 
 def trim(folder: Path, limit_bytes: int, patience_s: float = _PATIENCE_S) -> int:
-    """If the cache is over the limit, remove what was least recently used. Returns the bytes freed."""
+    """Remove what was least recently used: of the binaries always, and of the rest if the cache is over the limit.
+
+    Returns the bytes freed.
+    """
     weighed = sorted(((*entry.weigh(), entry) for entry in _entries(folder)), key=lambda each: each[0])
     total, freed = sum(size for _, size, _ in weighed), 0
-    if total <= limit_bytes:
-        return 0
+    for _, size, entry in [each for each in weighed if each[2].part == "binaries"][:-_KEPT_BINARIES]:
+        with contextlib.suppress(OSError):
+            entry.remove()
+            freed += size
+    if total - freed <= limit_bytes:
+        return freed
     with contextlib.ExitStack() as locks:
         alone: bool | None = None
         for used, size, entry in weighed:
@@ -83,7 +91,7 @@ def trim(folder: Path, limit_bytes: int, patience_s: float = _PATIENCE_S) -> int
                     )
                 if not alone:
                     continue
-            if entry.weigh()[0] > used or time.time() - used < _GRACE_S[entry.part]:
+            if entry.weigh()[0] != used or time.time() - used < _GRACE_S[entry.part]:
                 continue
             with contextlib.suppress(OSError):  # another agent was first, or it is another user's
                 entry.remove()
