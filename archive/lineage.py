@@ -52,30 +52,33 @@ def find(db: Database, id: str | None = None) -> Attempt:
 def lineage(db: Database, id: str | None = None, most: int = LONGEST) -> list[Step]:
     """From the seed to the attempt, or else the last `most` steps, of which the first then has a `parent`."""
     line = [find(db, id)]
-    while len(line) <= most and line[-1].parents:
-        rows = list(db.query("SELECT * FROM proposals WHERE id = ? AND state = 'judged'", [line[-1].parents[0]]))
-        if not rows:
-            break
-        line.append(queries.attempt_from(rows[0]))
+    while len(line) <= most and (older := parent_of(db, line[-1])):
+        line.append(older)
     steps: list[Step] = []
     timed: Attempt | None = None
     for each in reversed(line):
         parent, mate = (*each.parents, None, None)[:2]
-        steps.append(Step(each, parent, mate, _gain(timed, each), diff(steps[-1].attempt, each) if steps else ""))
+        steps.append(Step(each, parent, mate, gain(timed, each), diff(steps[-1].attempt, each) if steps else ""))
         timed = each if each.measurement.fitness else timed
     return steps[-most:]
 
 
-def _gain(before: Attempt | None, after: Attempt) -> float | None:
+def parent_of(db: Database, attempt: Attempt) -> Attempt | None:
+    """Its first parent, if it has one and that was judged."""
+    sql = "SELECT * FROM proposals WHERE id = ? AND state = 'judged'"
+    return next(map(queries.attempt_from, db.query(sql, attempt.parents[:1])), None) if attempt.parents else None
+
+
+def gain(before: Attempt | None, after: Attempt) -> float | None:
     if before and before.device == after.device and before.measurement.fitness and after.measurement.fitness:
         return after.measurement.fitness / before.measurement.fitness
     return None
 
 
-def diff(before: Attempt, after: Attempt) -> str:
+def diff(before: Attempt, after: Attempt, most_pairs: int = _MOST_PAIRS) -> str:
     """A unified diff of their sources. For two that are too long to compare, it is one hunk that spans all changes."""
     old, new = ([f"{line}\n" for line in each.source.removesuffix("\n").split("\n")] for each in (before, after))
-    if len(old) * len(new) <= _MOST_PAIRS:
+    if len(old) * len(new) <= most_pairs:
         return "".join(difflib.unified_diff(old, new, before.id, after.id, n=2))
     head = _shared(old, new)
     tail = _shared(old[head:][::-1], new[head:][::-1])

@@ -1,18 +1,22 @@
 """One task's fastest kernels, on each kind of device and in each language."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from plotly import graph_objects as go
 from sqlite_utils import Database
 
 from archive.views import canvas
-from archive.views.subjects import holders, subjects
+from archive.views.subjects import Subject, holders, subjects
 
 
 def side_by_side(db: Database, task: str | None) -> go.Figure:
     found = subjects(db, task)
-    if not found:
-        return canvas.nothing("Devices", "No run has begun.")
+    return devices_of(db, found) if found else canvas.nothing("Devices", "No run has begun.")
+
+
+def devices_of(db: Database, found: Sequence[Subject]) -> go.Figure:
+    """Of the first one's task."""
     title = f"{found[0].title} on each device"
     found = sorted((each for each in found if each.task == found[0].task), key=lambda each: each.device.kind)
     fastest: dict[str, dict[int, dict[str, Any]]] = {}

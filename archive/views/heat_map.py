@@ -33,7 +33,7 @@ def heat_map(
     if not squares:
         return canvas.nothing(title, "No kernel holds a cell yet.")
     across, up = (None if at is None else grid.axes[at] for at in places)
-    rows = [[squares.get((i, j)) for i in range(len(_levels(across)))] for j in range(len(_levels(up)))]
+    rows = [[squares.get((i, j)) for i in range(len(level_names(across)))] for j in range(len(level_names(up)))]
     trace = go.Heatmap(
         z=[[each and each[0]["speedup"] for each in row] for row in rows],
         text=[[f"{each[0]['speedup']:.2f}x" if each else "" for each in row] for row in rows],
@@ -73,7 +73,7 @@ def _hover(elites: list[dict[str, Any]]) -> str:
     return f"{canvas.hover(elites[0])}<br>cell ({canvas.plain(elites[0]['cell'])}){among}"
 
 
-def _levels(axis: Axis | None) -> list[str]:
+def level_names(axis: Axis | None) -> list[str]:
     if axis is None:
         return [""]
     if axis.labels:
@@ -88,4 +88,4 @@ def _levels(axis: Axis | None) -> list[str]:
 def _layout(axis: Axis | None) -> dict[str, Any]:
     borders = {"tick0": 0.5, "dtick": 1, "showgrid": True, "gridcolor": "white", "gridwidth": 3}
     title = canvas.plain(axis.name) if axis else None
-    return canvas.ticks(_levels(axis)) | {"title": title, "showgrid": False, "minor": borders}
+    return canvas.ticks(level_names(axis)) | {"title": title, "showgrid": False, "minor": borders}

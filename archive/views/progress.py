@@ -1,5 +1,6 @@
 """The best kernel against what was spent to find it, in one campaign or two."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -96,9 +97,18 @@ class _History:
         return len(self._timed)
 
 
-def _histories(db: Database, found: Sequence[Subject], by: str) -> list[_History]:
-    clock = _clock(db) if by == "time" else None
-    return [_History(db, each, by, clock) for each in found]
+class Campaign:
+    """An archive at one moment, whose clock is read once for any number of figures."""
+
+    def __init__(self, db: Database, name: str = "") -> None:
+        self.db, self.name = db, name
+
+    @functools.cached_property
+    def _clock(self) -> _Meter:
+        return _clock(self.db)
+
+    def histories(self, found: Sequence[Subject], by: str) -> list[_History]:
+        return [_History(self.db, each, by, self._clock if by == "time" else None) for each in found]
 
 
 def _drawn(title: str, by: str, histories: Sequence[_History], traces: Sequence[go.Scatter | None]) -> go.Figure:
@@ -121,12 +131,16 @@ def _drawn(title: str, by: str, histories: Sequence[_History], traces: Sequence[
 
 def progress(db: Database, by: str, task: str | None, device: str | None) -> go.Figure:
     by = choose("measure of progress", by, _AXES)
-    histories = _histories(db, subjects(db, task, device), by)
+    return progress_of(Campaign(db), subjects(db, task, device), by)
+
+
+def progress_of(campaign: Campaign, found: Sequence[Subject], by: str, most_dots: int = MOST_DOTS) -> go.Figure:
+    histories = campaign.histories(found, by)
     traces: list[go.Scatter | None] = []
     dots = 0
     for index, each in enumerate(histories):
         style = {"name": canvas.plain(each.subject.label, 60), "legendgroup": str(index)}
-        cloud = each.dots(MOST_DOTS // len(histories), marker={"color": canvas.colour(index), "size": 5}, **style)
+        cloud = each.dots(most_dots // len(histories), marker={"color": canvas.colour(index), "size": 5}, **style)
         line = each.line(MOST_STEPS // len(histories), line_color=canvas.colour(index), **style)
         traces += [cloud, line]
         dots += len(cloud.x)
@@ -142,17 +156,25 @@ def progress(db: Database, by: str, task: str | None, device: str | None) -> go.
 def comparison(campaigns: Sequence[tuple[str, Database]], by: str, task: str | None, device: str | None) -> go.Figure:
     """Of two named campaigns, on the tasks that they share. The second's lines are dashed."""
     by = choose("measure of progress", by, _AXES)
-    found = [subjects(db, task, device) for _, db in campaigns]
+    found = in_common([subjects(db, task, device) for _, db in campaigns])
+    return comparison_of([Campaign(db, name) for name, db in campaigns], found, by)
+
+
+def in_common(found: Sequence[Sequence[Subject]]) -> list[list[Subject]]:
+    """Each campaign's subjects whose task all of them have. Raises InputError if there is none."""
     shared = set.intersection(*({each.task for each in side} for side in found))
     if not shared:
         raise InputError("the two campaigns have no task in common, so their speed-ups cannot be compared")
-    found = [[each for each in side if each.task in shared] for side in found]
+    return [[each for each in side if each.task in shared] for side in found]
+
+
+def comparison_of(campaigns: Sequence[Campaign], found: Sequence[Sequence[Subject]], by: str) -> go.Figure:
     scopes = list(dict.fromkeys(each.scope for side in found for each in side))
     histories: list[_History] = []
     traces = []
-    for side, (name, db) in enumerate(campaigns):
-        for each in _histories(db, found[side], by):
-            label = name if len(scopes) == 1 else f"{name}: {each.subject.label}"
+    for side, campaign in enumerate(campaigns):
+        for each in campaign.histories(found[side], by):
+            label = campaign.name if len(scopes) == 1 else f"{campaign.name}: {each.subject.label}"
             if by == "money" and not len(each.meter.times):
                 label = f"{label} (no priced call)"
             shade = canvas.colour(side if len(scopes) == 1 else scopes.index(each.subject.scope))

@@ -13,10 +13,11 @@ _MOST_KERNELS = 10
 
 def roofline(db: Database, task: str | None, device: str | None) -> go.Figure:
     found = subjects(db, task, device)
-    if not found:
-        return canvas.nothing("Roofline", "No run has begun.")
-    subject, title = found[0], f"Roofline of {found[0].label}"
-    info, rates = subject.info, subject.device
+    return roofline_of(db, found[0]) if found else canvas.nothing("Roofline", "No run has begun.")
+
+
+def roofline_of(db: Database, subject: Subject) -> go.Figure:
+    title, info, rates = f"Roofline of {subject.label}", subject.info, subject.device
     if not info.roofline_ms:
         return canvas.nothing(title, "The device has no measured roofline for this task.")
     timed = {each["id"]: each for each in holders(db, subject) if each["mutator"] != "baseline" and each["latency_ms"]}

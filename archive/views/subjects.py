@@ -72,7 +72,8 @@ KERNEL = "p.id, p.operator, p.model, p.language, substr(p.note, 1, 200) AS note,
 def holders(db: Database, subject: Subject) -> list[dict[str, Any]]:
     """The timed holder of each title, fastest first, without its source."""
     sql = f"""
-        SELECT h.title, p.cell, p.mutator, json_extract(p.measurement, '$.roofline_share') AS share, {KERNEL}
+        SELECT h.title, p.cell, p.mutator, p.speedup_low, json_extract(p.measurement, '$.roofline_share') AS share,
+               {KERNEL}
         FROM holders h CROSS JOIN proposals p ON p.id = h.attempt
         WHERE h.task = ? AND h.device = ? AND p.speedup NOT NULL ORDER BY p.speedup DESC, p.number
         """
