@@ -8,8 +8,10 @@ import ast
 import hashlib
 import re
 
-from archive.syntax import c_tokens, embedded_python, is_docstring, parse_python
+from archive.syntax import embedded_python, is_docstring, parse_python, tokens_of
 
+_DEEPEST = 970  # a node counts 3 and a list 2; a deeper tree is hashed as text
+_MAY_BE_IDLE = {ast.Pass, ast.Expr}
 _C_DIRECTIVE = re.compile(r"\n # (?:include|define|pragma) ")
 _C_PROTOTYPE = re.compile(r"[\w\"][^ ]* [^(]+ \( .*\) ; ")
 
@@ -24,20 +26,32 @@ def fingerprint(source: str) -> str:
     return hashlib.sha256(canonical.encode(errors="surrogatepass")).hexdigest()[:32]
 
 
-def _canonical(node: object) -> str:
+def _canonical(node: object, depth: int = 0) -> str:
     """Unlike `ast.dump`, this leaves out empty fields, so that a stored fingerprint outlives a Python upgrade."""
-    if isinstance(node, list):
-        kept = (item for item in node if not is_docstring(item) and not isinstance(item, ast.Pass))
-        return ",".join(map(_canonical, kept))
-    if isinstance(node, ast.Constant):
+    if type(node) is ast.Name:
+        return f"Name(id={node.id!r})"
+    if type(node) is ast.Constant:
         return repr(_canonical_code(node.value) or node.value) if isinstance(node.value, str) else repr(node.value)
-    if isinstance(node, ast.JoinedStr):
+    if type(node) is list:
+        return ",".join(
+            [_canonical(item, depth + 2) for item in node if type(item) not in _MAY_BE_IDLE or not _is_idle(item)]
+        )
+    if type(node) is ast.JoinedStr:
         return _canonical_template(node)
-    if isinstance(node, ast.AST):
-        fields = ((name, getattr(node, name, None)) for name in node._fields if name != "ctx")
-        parts = (f"{name}={text}" for name, value in fields if value is not None and (text := _canonical(value)))
-        return f"{type(node).__name__}({' '.join(parts)})"
-    return repr(node)
+    if not isinstance(node, ast.AST):
+        return repr(node)
+    if depth > _DEEPEST:
+        raise RecursionError
+    parts = []
+    for name in node._fields:
+        value = getattr(node, name, None)
+        if name != "ctx" and value is not None and value != [] and (text := _canonical(value, depth + 3)):
+            parts.append(f"{name}={text}")
+    return f"{type(node).__name__}({' '.join(parts)})"
+
+
+def _is_idle(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Pass) or is_docstring(statement)
 
 
 def _canonical_template(node: ast.JoinedStr) -> str:
@@ -58,7 +72,7 @@ def _canonical_code(text: str) -> str | None:
         return "python " + _canonical(tree)
     if ";" not in text and "#" not in text:
         return None
-    tokens = " ".join(c_tokens(text)) + " "
+    tokens = " ".join(tokens_of(text)) + " "
     has_function = all(f" {mark} " in tokens for mark in "(){;}")
     is_code = has_function or _C_DIRECTIVE.search(tokens) or _C_PROTOTYPE.fullmatch(tokens)
     return "c " + tokens if is_code else None

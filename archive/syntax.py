@@ -10,30 +10,32 @@ MACRO_PARAMETERS = "(parameters"  # `#define F(x)` and `#define F (x)` differ, s
 
 _C_TOKEN = re.compile(
     r"""
-      (?P<comment> //[^\n]* | /\*.*?(?:\*/|\Z) )
+    ( [^\S\n]* (?: (?: //[^\n]* | /\*.*?(?:\*/|\Z) ) [^\S\n]* )* )  # the gap before the token
+    ( [][(){},;\n] | [^\W\duULR][\w$]*  # the commonest first; u, U, L and R may open a string
     | (?:u8|[uUL])? R"(?P<fence>[^\s()\\]{0,16})\( .*? (?:\)(?P=fence)"|\Z)
     | (?:u8|[uUL])? (?: "(?:\\.|[^"\\\n])*"? | '(?:\\.|[^'\\\n])*'? )
     | \.?\d(?:[eEpP][+-]|'\w|[\w.])*
     | [\w$]+
     | <<=|>>=|<=>|\.\.\.|->\*?|\.\*|::|\+\+|--|<<|>>|&&|\|\||\#\#|[-+*/%&|^!=<>]=
-    | \n | \S
+    | \S | \Z )
     """,
     re.VERBOSE | re.DOTALL,
 )
+_DEPENDS_ON_PLACE = {"\n", "#", "(", ""}
 _DEFINES_FUNCTION = re.compile(r"^[ \t]*def \w+\s*\(", re.MULTILINE)
 
 
 def parse_python(source: str) -> ast.Module | None:
-    """The module's tree, or None if it does not parse."""
+    """The module's tree, or None if it does not parse. The tree is shared, so it must not be changed."""
     try:
-        return parsing.module(source)
+        return parsing.shared_module(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
 
 
 def embedded_python(text: str) -> ast.Module | None:
     """The tree of a string that holds Python functions, as TorchInductor's Triton kernels do; otherwise None."""
-    if not _DEFINES_FUNCTION.search(text):
+    if "def " not in text or not _DEFINES_FUNCTION.search(text):
         return None
     return parse_python(text) or parse_python(textwrap.dedent(text))
 
@@ -46,21 +48,24 @@ def is_docstring(node: object) -> bool:
 def c_tokens(text: str) -> list[str]:
     """The tokens of C or C++, without comments. Each preprocessor directive stands between two newline tokens."""
     tokens: list[str] = []
-    in_directive, line_start, previous_end = False, True, 0
-    for match in _C_TOKEN.finditer(text.replace("\\\n", "") + "\n"):
-        token = match[0]
-        if match["comment"]:
-            continue
-        if token == "\n":
+    in_directive, line_start = False, 0
+    for gap, token, _ in _C_TOKEN.findall(text.replace("\\\n", "") + "\n"):
+        if token not in _DEPENDS_ON_PLACE:
+            tokens.append(token)
+        elif token == "(":
+            opens_macro = not gap and tokens[-3:-1] == ["#", "define"] and len(tokens) > line_start
+            tokens.append(MACRO_PARAMETERS if opens_macro else token)
+        elif token == "\n":
             if in_directive:
                 tokens.append("\n")
-            in_directive, line_start = False, True
-            continue
-        if token == "#" and line_start:
-            in_directive = True
-            tokens.append("\n")
-        elif token == "(" and tokens[-3:-1] == ["#", "define"] and match.start() == previous_end:
-            token = MACRO_PARAMETERS
-        tokens.append(token)
-        line_start, previous_end = False, match.end()
+            in_directive, line_start = False, len(tokens)
+        elif token == "#":
+            if len(tokens) == line_start:
+                in_directive = True
+                tokens.append("\n")
+            tokens.append(token)
     return tokens
+
+
+tokens_of = parsing.remembered(16, parsing.LONGEST_SHARED)(c_tokens)
+"""`c_tokens` for a whole kernel, which is read several times. The list is shared, so it must not be changed."""

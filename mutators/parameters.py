@@ -82,7 +82,7 @@ def _template_or_fault(source: str) -> Template | str:
 
 def _read(source: str) -> Template:
     try:
-        declared = _declarations(parsing.module(source))
+        declared = _declarations(parsing.shared_module(source))
     except SyntaxError as error:
         raise ValueError(f"it is not valid Python: line {error.lineno}: {error.msg}") from None
     except (ValueError, RecursionError, MemoryError):

@@ -68,10 +68,15 @@ def prose_of(text: str) -> tuple[list[str], bool]:
         return list(
             itertools.takewhile(lambda line: not is_marker(line) and "```" not in line, answer.split("\n"))
         ), True
-    if parts.blocks or parts.edits or not _MODEL.search(answer):
+    if parts.blocks or parts.edits or not _has_model(answer):
         return parts.prose, bool(parts.edits) or _last_file(parts) is not None
     code = {line for block in _unfenced_code(parts.prose) for line in block.text.split("\n")}
     return [line for line in parts.prose if line not in code], True
+
+
+def _has_model(text: str) -> bool:
+    first = text.find("ModelNew")
+    return first >= 0 and _MODEL.search(text, text.rfind("\n", 0, first) + 1) is not None
 
 
 def _too_long(text: str) -> bool:
@@ -79,13 +84,14 @@ def _too_long(text: str) -> bool:
 
 
 def _normalise(text: str) -> str:
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.lstrip("\ufeff")
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def _read(text: str, parent: str | None, truncated: bool) -> Reading:
     lines = text.strip("\n").split("\n")
     bare = "\n".join(without_asides(lines))
-    if not truncated and (tree := parse_or_none(bare)) and defines_model(tree):
+    if not truncated and not bare.startswith("```") and (tree := parse_or_none(bare)) and defines_model(tree):
         return Reading(check_candidate(bare.strip("\n") + "\n", parent), _note(lines, fallback=False))
 
     parts = take_apart(text)
@@ -123,11 +129,11 @@ def _source(parts: Parts, parent: str | None) -> str:
 
 
 def _last_file(parts: Parts) -> int | None:
-    return next((at for at in reversed(range(len(parts.blocks))) if _MODEL.search(parts.blocks[at].text)), None)
+    return next((at for at in reversed(range(len(parts.blocks))) if _has_model(parts.blocks[at].text)), None)
 
 
 def _edited(parent: str | None, edits: list[Edit]) -> str:
-    if len(edits) == 1 and not "".join(edits[0].search).strip() and _MODEL.search(new := "\n".join(edits[0].replace)):
+    if len(edits) == 1 and not "".join(edits[0].search).strip() and _has_model(new := "\n".join(edits[0].replace)):
         return check_candidate(new + "\n", parent)
     if parent is None:
         raise Unusable("The reply holds edits, but there is no file to edit. Send the whole file.")
@@ -161,11 +167,11 @@ def _from_blocks(parts: Parts, parent: str | None) -> str:
     return source
 
 
-def _left_in_parent(source: str, parent: str) -> set[str]:
+def _left_in_parent(source: str, parent: str) -> frozenset[str]:
     """The names that `source` lacks and the parent has, which show that it is only a part of a file."""
-    missing = unbound_names(tree) if (tree := parse_or_none(source)) else set()
+    missing = unbound_names(source)
     if not missing or (parent_tree := parse_or_none(parent)) is None:
-        return set()
+        return frozenset()
     return missing & {name for statement in parent_tree.body for name in module_level_names(statement)} - {"Model"}
 
 

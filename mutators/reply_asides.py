@@ -1,7 +1,7 @@
 """The lines that a reply may carry beside its code: a summary, and ideas for later."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from device_agents.languages import one_line
@@ -22,6 +22,7 @@ _ITEM = re.compile(r" {0,3}(?:[-*+•]|\d{1,2}[.)]) (.*)")
 _BESIDE = re.compile(rf"^{_ASIDE}[*_: -]{{0,6}}|{_ASIDE}\.?$")
 _FIGURE = re.compile(r"(?<![\d.,])(-?\d{1,4}(?:[.,]\d{1,6})?) ?([x\xd7%])(?!\w)|^[(\[~ ]*x?(\d\.\d{1,6})[)\] ]*$", re.I)
 _MARKUP = re.compile(r"\*\*|(?<!#)#+(?= |$)|[<>=]{3,}|<\|[^|]{0,40}\|>|</\w+>|\[/?INST\]|(?<=operation) ?:", re.I)
+_IN_MARKUP = re.compile(r"[*#<>=\[:]")  # every match of _MARKUP holds one of them
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def plain(text: str, limit: int) -> str:
     """One line of a model's prose that can pass for no heading, fence, marker or `Operation:` line."""
     line, before = one_line(text, 4 * limit), ""
     while line != before:  # taking one mark out may bring another together
-        line, before = one_line(_MARKUP.sub(" ", line), 4 * limit), line
+        line, before = one_line(_MARKUP.sub(" ", line) if _IN_MARKUP.search(line) else line, 4 * limit), line
     return one_line(line, limit)
 
 
@@ -54,12 +55,29 @@ def is_idea(line: str) -> bool:
 
 def without_asides(lines: list[str]) -> list[str]:
     """Less the summary and ideas at either end. "Idea: word" is valid Python, so they must go before code is read."""
-    aside, listing = [], False
+    first = next((at for at, is_aside in enumerate(_asides(lines)) if not is_aside), None)
+    if first is None:
+        return []
+    last_sure = next((at for at in range(len(lines) - 1, first, -1) if _is_never_aside(lines[at])), first)
+    last = max(at for at, is_aside in enumerate(_asides(lines[last_sure:]), last_sure) if not is_aside)
+    return lines[first : last + 1]
+
+
+def _asides(lines: list[str]) -> Iterator[bool]:
+    listing = False
     for line in lines:
         listing = bool(_LIST_HEAD.fullmatch(line)) or (listing and (not line.strip() or bool(_ITEM.match(line))))
-        aside.append(listing or not line.strip() or is_idea(line) or (line[0] != "#" and bool(SUMMARY.match(line))))
-    kept = [at for at, dropped in enumerate(aside) if not dropped]
-    return lines[kept[0] : kept[-1] + 1] if kept else []
+        yield listing or not line.strip() or is_idea(line) or (line[0] != "#" and bool(SUMMARY.match(line)))
+
+
+def _is_never_aside(line: str) -> bool:
+    """Whatever stands before it."""
+    return not _ITEM.match(line) and not next(_asides([line]))
+
+
+def has_idea(text: str) -> bool:
+    """Whether any of its lines is an idea."""
+    return "dea" in text.lower() and any(map(is_idea, text.split("\n")))  # the "i" has more cases than two
 
 
 def ideas_in(prose: Iterable[str], most: int) -> list[Idea]:

@@ -5,8 +5,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from device_agents import parsing
 from mutators.edits import Edit, Unusable
-from mutators.reply_asides import is_idea, without_asides
+from mutators.reply_asides import has_idea, is_idea, without_asides
 
 _START = re.compile(r"(?:<{3,}|-{3,}) ?(?:SEARCH|ORIGINAL|FIND|OLD|HEAD)\b[ :>]*|<{7}|<search>", re.I)
 _DIVIDER = re.compile(r"={3,}(?: ?REPLACE[ =]*)?|(?:</search> ?)?<replace>", re.I)
@@ -17,6 +18,8 @@ _FILE_HEADER = re.compile(r"(?:---|\+\+\+|\*\*\*|diff|index) \S|\\ No newline")
 _THOUGHT_END = re.compile(r"</(?:think|thinking|thought|reasoning)>(?![\"'])|<\|channel\|>final<\|message\|>", re.I)
 _THOUGHT_START = re.compile(r"\s*<(?:think|thinking|thought|reasoning)>", re.I)
 _WRAPPER = re.compile(r"^</?(?:answer|code|python|file|solution|output|diff)> *$", re.I | re.MULTILINE)
+
+_OPENS_MARKER = {"<", ">", "-", "+", "*", "`"}
 
 _SEARCH_KEYS = ("search", "old", "find", "old_string", "old_str", "original")
 _REPLACE_KEYS = ("replace", "new", "replacement", "new_string", "new_str", "updated")
@@ -48,8 +51,9 @@ class Parts:
 
 def split_thought(text: str) -> tuple[str, str]:
     """The reasoning and the answer, less their tags. Some chat templates supply the opening tag themselves."""
-    text = _WRAPPER.sub("", text)
-    ends = list(_THOUGHT_END.finditer(text))
+    if text.startswith("<") or "\n<" in text:
+        text = _WRAPPER.sub("", text)
+    ends = list(_THOUGHT_END.finditer(text)) if "</" in text or "<|" in text else []
     opening = _THOUGHT_START.match(text)
     start = opening.end() if opening else 0
     if ends:
@@ -59,11 +63,19 @@ def split_thought(text: str) -> tuple[str, str]:
 
 def is_marker(line: str) -> bool:
     """Whether a line opens or closes an edit."""
+    if line.lstrip()[:1] not in _OPENS_MARKER:
+        return False
     return bool(_START.fullmatch(_bare(line)) or _END.fullmatch(_bare(line)))
 
 
 def take_apart(text: str) -> Parts:
     """Raises Unusable for an edit whose markers are incomplete."""
+    parts = _take_apart(text)
+    return Parts([*parts.prose], [*parts.blocks], [*parts.edits], parts.blocks_before_edits)
+
+
+@parsing.remembered(4, parsing.LONGEST_SHARED)
+def _take_apart(text: str) -> Parts:
     parts = Parts()
     if not _add_json(parts, text):
         _add_markdown(parts, text)
@@ -77,7 +89,9 @@ def _add_markdown(parts: Parts, text: str) -> None:
     while at < len(lines):
         line, at = lines[at], at + 1
         stripped = line.strip()
-        if _START.fullmatch(_bare(line)):
+        if marks and stripped[:1] not in _OPENS_MARKER and "```" not in line and "~~~" not in line:
+            body.append(_unindent(line, indent) if indent else line)
+        elif _START.fullmatch(_bare(line)):
             edit, at = _read_edit(lines, at)
             parts.add_edits([edit])
         elif _END.fullmatch(_bare(line)):
@@ -117,19 +131,21 @@ def _unindent(line: str, width: int) -> str:
 
 
 def _add_block(parts: Parts, lines: list[str], tag: str, closed: bool) -> None:
-    if any(map(is_idea, lines)) and len(code := without_asides(lines)) < len(lines):
+    if has_idea("\n".join(lines)) and len(code := without_asides(lines)) < len(lines):
         kept = set(code)
         parts.prose += [line for line in lines if line not in kept]
         lines = code
+    text = "\n".join(lines)
     filled = [line for line in lines if line.strip()]
     if not filled:
         return
     marked_as_diff = tag in ("diff", "patch", "udiff") and any(line[0] in "+-" for line in filled)
-    if marked_as_diff or any(_HUNK.fullmatch(line.rstrip()) for line in filled):
+    if marked_as_diff or ("@@" in text and any(_HUNK.fullmatch(line.rstrip()) for line in filled)):
         parts.add_edits(_read_diff(lines))
-    elif not _add_json(parts, "\n".join(lines)):
+    elif not _add_json(parts, text):
         width = len(filled[0]) - len(filled[0].lstrip())
-        parts.blocks.append(Block("\n".join(_unindent(line, width) for line in lines).strip("\n") + "\n", closed))
+        text = "\n".join(_unindent(line, width) for line in lines) if width else text
+        parts.blocks.append(Block(text.strip("\n") + "\n", closed))
 
 
 def _read_edit(lines: list[str], start: int) -> tuple[Edit, int]:

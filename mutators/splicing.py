@@ -19,8 +19,7 @@ def is_cpp(text: str) -> bool:
 def join_blocks(last: str, earlier: Sequence[str]) -> str:
     """Put in front of `last` those earlier blocks that define what it uses. Drafts and examples are left out."""
     for block in reversed(earlier):
-        tree = parse_or_none(last)
-        if tree is None or not (missing := unbound_names(tree)):
+        if not (missing := unbound_names(last)):
             break
         if is_cpp(block) and "SOURCE" in missing:
             last = f"SOURCE = {_literal(block)}\n\n{last}"

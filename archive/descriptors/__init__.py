@@ -9,10 +9,10 @@ import re
 from collections.abc import Mapping
 
 from archive.descriptors import cpp, cuda, hip, opencl, sycl, triton, work_group
-from archive.descriptors.c_preprocessor import tokens_of
 from archive.descriptors.dialect import Dialect
 from archive.descriptors.live_code import LiveCode, live_code
 from archive.records import Levels
+from archive.syntax import tokens_of
 from device_agents.languages import languages_in
 
 AXES: dict[str, tuple[str, str, str, str]] = {

@@ -24,7 +24,7 @@ class Value(NamedTuple):
     access: Literal["wide", "atomic", None] = None  # in a work-group kernel: how it reaches that memory
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Variable:
     """A local array counts as one variable, with `elements` above 1. `depth` is the number of loops around it."""
 
@@ -66,10 +66,12 @@ class Facts:
 
 def combine(label: str, operands: list[Value], multiplies: bool = False) -> Value:
     """The result of the operation called `label`."""
+    if len(operands) == 2 and not (multiplies and operands[0].loaded):
+        return _pair(label, *operands)
     kind: Kind = operands[0].kind if operands else "auto"
     sources: frozenset[Variable] = frozenset()
     product, clamped = None, label.endswith(("min", "?"))
-    for operand in operands:  # in one pass, since this runs for every operator in the source
+    for operand in operands:
         if _RANK[operand.kind] > _RANK[kind]:
             kind = operand.kind
         sources |= operand.sources
@@ -79,4 +81,22 @@ def combine(label: str, operands: list[Value], multiplies: bool = False) -> Valu
         ways = {factor.loaded for factor in factors[:2]}
         product = "broadcast" if len(ways) == 2 else "scalar" if ways == {"scalar"} else product
     shape = hash((label, *sorted([operand.shape for operand in operands])))
-    return Value(kind, shape, sources, product=product, clamped=clamped)
+    return Value(kind, shape, sources, None, None, product, clamped)
+
+
+def _pair(label: str, left: Value, right: Value) -> Value:
+    """`combine` for two operands that are no product of loads, as those of nearly every operator are."""
+    kind = right.kind if _RANK[right.kind] > _RANK[left.kind] else left.kind
+    shape = hash((label, left.shape, right.shape) if left.shape < right.shape else (label, right.shape, left.shape))
+    sources = left.sources | right.sources if right.sources else left.sources
+    clamped = left.clamped or right.clamped or label.endswith(("min", "?"))
+    return Value(kind, shape, sources, None, None, left.product or right.product, clamped)
+
+
+def varying(value: Value) -> Value:
+    """The same, but no longer known to be a constant."""
+    return value if value.constant is None else value._replace(constant=None)
+
+
+def of_kind(kind: Kind, value: Value) -> Value:
+    return value if value.kind == kind else value._replace(kind=kind)

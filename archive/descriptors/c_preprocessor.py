@@ -1,8 +1,7 @@
 """Enough of the C preprocessor to see the code that the compiler would: macros, conditionals and pragmas."""
 
-import functools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,18 +9,16 @@ import tree_sitter
 import tree_sitter_cpp
 
 from archive.descriptors.c_nodes import OPERATORS, integer, text_of
-from archive.syntax import MACRO_PARAMETERS, c_tokens
+from archive.syntax import MACRO_PARAMETERS, c_tokens, tokens_of
 
 # A cell must not depend on the machine that works it out, so conditionals always see the same wide processor.
 _PREDEFINED = ("__cplusplus", "__GNUC__", "_OPENMP", "__x86_64__", "__FMA__", "__AVX__", "__AVX2__", "__AVX512F__")
 _IGNORED_WORDS = {"__restrict__", "__restrict", "restrict", "KF_INLINE", "C10_ALWAYS_INLINE", "C10_LIKELY"}
 _IGNORED_CALLS = {"__attribute__", "alignas", "_Alignas"}
+_TRIPS_PARSER = {"_Pragma", "[", *_IGNORED_WORDS, *_IGNORED_CALLS}
 _MAX_EXPANDED_TOKENS = 50_000
 _PRAGMA = "#pragma "
 _CPP = tree_sitter.Language(tree_sitter_cpp.language())
-
-tokens_of = functools.lru_cache(maxsize=32)(c_tokens)
-"""Children that differ only in PARAMS share their tokens, so the list must not be changed."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +27,7 @@ class Unit:
 
     root: tree_sitter.Node
     pragmas: dict[int, list[str]]
+    text: str  # in ASCII, so that the bytes of a node are its characters
 
 
 def preprocess(text: str, defines: Mapping[str, Any]) -> list[str]:
@@ -42,22 +40,29 @@ def plain_tokens(text: str, defines: Mapping[str, Any]) -> list[str]:
     return _Preprocessor(defines, _without_attributes).run(tokens_of(text))
 
 
-def parse_tokens(tokens: Iterable[str]) -> Unit:
+def parse_tokens(tokens: Sequence[str]) -> Unit:
     """What cannot be parsed as C++ becomes error nodes."""
-    words: list[str] = []
+    stretches: list[str] = []
     pragmas: dict[int, list[str]] = {}
-    offset = 0
-    for token in tokens:
-        if token.startswith(_PRAGMA):
-            pragmas.setdefault(offset, []).append(token.removeprefix(_PRAGMA))
-        else:
-            words.append(token)
-            offset += len(token) + 1
-    return Unit(_parse(words), pragmas)
+    start = offset = 0
+    ends = [index for index, token in enumerate(tokens) if _PRAGMA in token and token.startswith(_PRAGMA)]
+    for end in [*ends, len(tokens)]:
+        if start < end:
+            stretches.append(" ".join(tokens[start:end]))
+            offset += len(stretches[-1]) + 1
+        if end < len(tokens):
+            pragmas.setdefault(offset, []).append(tokens[end].removeprefix(_PRAGMA))
+        start = end + 1
+    text = _ascii(stretches)
+    return Unit(_parse(text), pragmas, text.decode())
 
 
-def _parse(words: list[str]) -> tree_sitter.Node:
-    return tree_sitter.Parser(_CPP).parse(" ".join(words).encode("ascii", "replace")).root_node
+def _ascii(words: list[str]) -> bytes:
+    return " ".join(words).encode("ascii", "replace")
+
+
+def _parse(text: bytes) -> tree_sitter.Node:
+    return tree_sitter.Parser(_CPP).parse(text).root_node
 
 
 class _Preprocessor:
@@ -82,7 +87,7 @@ class _Preprocessor:
         return self._output
 
     def _is_active(self) -> bool:
-        return all(state == "active" for state in self._branches)
+        return self._branches.count("active") == len(self._branches)
 
     def _directive(self, name: str, rest: list[str]) -> None:
         if name in ("if", "ifdef", "ifndef"):
@@ -110,27 +115,28 @@ class _Preprocessor:
         test = re.sub(
             r"\bdefined (?:\( (\w+) \)|(\w+))", lambda m: str(int((m[1] or m[2]) in self._macros)), " ".join(tokens)
         )
-        return bool(_evaluate(_parse(["int x = (", *self._expand(test.split(), frozenset()), ");"])))
+        return bool(_evaluate(_parse(_ascii(["int x = (", *self._expand(test.split(), frozenset()), ");"]))))
 
     def _expand(self, tokens: list[str], expanding: frozenset[str]) -> list[str]:
+        if self._macros.keys().isdisjoint(tokens):
+            return tokens
         output: list[str] = []
-        index = 0
-        while index < len(tokens):
+        done = 0
+        for index in [index for index, token in enumerate(tokens) if token in self._macros]:
             token = tokens[index]
-            index += 1
-            if token not in self._macros or token in expanding or self._allowance < 0:
-                output.append(token)
+            if index < done or token in expanding or self._allowance < 0:
                 continue
             parameters, body = self._macros[token]
+            if parameters is not None and tokens[index + 1 : index + 2] != ["("]:
+                continue
+            output += tokens[done:index]
+            done = index + 1
             if parameters is not None:
-                if tokens[index : index + 1] != ["("]:
-                    output.append(token)
-                    continue
-                arguments, index = parenthesised(tokens, index)
+                arguments, done = parenthesised(tokens, done)
                 body = _substitute(body, parameters, [self._expand(argument, expanding) for argument in arguments])
             self._allowance -= len(body) + 1
             output += self._expand(body, expanding | {token})
-        return output
+        return output + tokens[done:]
 
 
 def parenthesised(tokens: list[str], opening: int) -> tuple[list[list[str]], int]:
@@ -168,11 +174,15 @@ def _substitute(body: list[str], parameters: list[str], arguments: list[list[str
 
 def _without_attributes(tokens: list[str]) -> list[str]:
     """Drop what trips the parser, and restate `_Pragma` and GCC's vector types in ordinary ways."""
+    if _TRIPS_PARSER.isdisjoint(tokens):
+        return tokens
     output: list[str] = []
     index = 0
-    while index < len(tokens):
-        token = tokens[index]
-        index += 1
+    for found in [found for found, token in enumerate(tokens) if token in _TRIPS_PARSER]:
+        if found < index:
+            continue
+        output += tokens[index:found]
+        token, index = tokens[found], found + 1
         if token == "_Pragma":
             arguments, index = parenthesised(tokens, index)
             output.append(_PRAGMA + " ".join(c_tokens("".join(arguments[0]).strip('"'))))
@@ -184,7 +194,7 @@ def _without_attributes(tokens: list[str]) -> list[str]:
             index = tokens.index("]", index) + 2
         elif token not in _IGNORED_WORDS:
             output.append(token)
-    return output
+    return output + tokens[index:]
 
 
 def _evaluate(node: tree_sitter.Node) -> int:

@@ -57,10 +57,15 @@ def classify(code: LiveCode) -> Levels:
 @functools.lru_cache(maxsize=64)
 def _levels(tokens: tuple[str, ...], entries: frozenset[str], python_threads: bool) -> Levels:
     """Remembered, since a child that differs only in its Python or its comments gives the compiler the same tokens."""
-    facts = trace(parse_tokens(tokens), entries)
+    facts = trace(parse_tokens(tokens), entries, _is_at_the_top)
     if python_threads:  # ctypes lets go of the GIL, so they are real
         facts.calls.add("std::thread")
     return Levels(_memory(facts), _algorithm(facts), _parallelism(facts))
+
+
+def _is_at_the_top(facts: Facts) -> bool:
+    """No further fact can take an axis down from its highest level."""
+    return _parallelism(facts) == 3 and _memory(facts) == 3 and _algorithm(facts) == 3
 
 
 def _memory(facts: Facts) -> int:
@@ -89,9 +94,10 @@ def _algorithm(facts: Facts) -> int:
 
 
 def _parallelism(facts: Facts) -> int:
-    pragmas = [pragma for pragma in facts.pragmas if not re.search(r"num_threads \( 1 \)|\bif \( 0 \)", pragma)]
+    stated = set(facts.pragmas)
+    pragmas = [pragma for pragma in stated if not re.search(r"num_threads \( 1 \)|\bif \( 0 \)", pragma)]
     threads = any(pragma.startswith("omp parallel") for pragma in pragmas) or _any(_STARTS_THREADS, facts.calls)
-    simd = facts.uses_vectors or any(re.match(r"omp\b.*\bsimd\b", pragma) for pragma in facts.pragmas)
+    simd = facts.uses_vectors or any(re.match(r"omp\b.*\bsimd\b", pragma) for pragma in stated)
     among_threads = [pragma for pragma in pragmas if not pragma.startswith("omp simd")]
     if threads and (_any(_SHARED_WORK, among_threads) or _any(_ATOMIC, facts.calls)):
         return 3
@@ -99,6 +105,8 @@ def _parallelism(facts: Facts) -> int:
 
 
 def _is_register_blocked(loop: Loop) -> bool:
+    if not loop.accumulators:
+        return False
     sizes = [variable.elements for variable in loop.accumulators if variable.kind == "vector"]
     alike = len({value.shape for value in loop.accumulators.values()})
     return sum(sizes) >= _REGISTER_BLOCK and sum(sizes) > alike
@@ -120,4 +128,4 @@ def _is_scan(loop: Loop) -> bool:
 
 
 def _any(pattern: re.Pattern[str], names: Iterable[str]) -> bool:
-    return any(pattern.search(name) for name in names)
+    return any(map(pattern.search, names))

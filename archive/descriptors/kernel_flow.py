@@ -69,7 +69,7 @@ class _KernelWalker(MemoryWalker):
     # Statements
 
     def _compound_statement(self, node: Node) -> None:
-        with self._block():
+        with self._scope:
             for statement in node.named_children:
                 self._has_left &= statement.type != "labeled_statement"
                 if not self._has_left:
@@ -114,7 +114,7 @@ class _KernelWalker(MemoryWalker):
     _conditional_expression = _if_statement
 
     def _for_statement(self, node: Node) -> None:
-        with self._block():
+        with self._scope:
             self.visit(child(node, "initializer"))
             if (test := self.visit(child(node, "condition"))).constant == 0:
                 self.visit(child(node, "body") if node.type == "do_statement" else None)
@@ -214,10 +214,11 @@ class _KernelWalker(MemoryWalker):
         function = self._resolve(name, callee, len(nodes))
         is_built_in = (receiver or "::" in written) and (self._role(name) or _MATHS.fullmatch(name))
         if function and (function in self._methods or not is_built_in):
-            with self._block():
+            with self._scope:
                 self._bind_template(function, callee)
                 if owner := self._scope.get(text_of(receiver)) if receiver else None:
-                    self._scope.update(dict.fromkeys(self._methods.get(function, ()), owner))
+                    for member in self._methods.get(function, ()):
+                        self._scope.bind(member, owner)
                 return self._inline(function, nodes, operands)
         if name in self._functors:
             return Value(function=self._functors[name])

@@ -146,7 +146,7 @@ class MemoryWalker(Walker):
             self._records.add(variable)
         variable.value = value._replace(function=self._functors.get(plain_name(type_name), value.function))
         self.kernel.inputs[variable] |= value.sources
-        self._scope[name] = variable
+        self._scope.bind(name, variable)
         return variable
 
     # Reads

@@ -18,7 +18,7 @@ _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
-_LEAVES = (ast.Name, ast.Constant)
+_LEAVES = {ast.Name, ast.Constant}
 _BRANCHES = (ast.If, ast.IfExp)
 
 
@@ -44,14 +44,18 @@ def live_code(source: str) -> LiveCode:
         return LiveCode()
     code = LiveCode(_params(tree))
     code.nodes = _reachable(tree, code.params)
-    strings = [node for node in code.nodes if isinstance(node, ast.Constant | ast.JoinedStr)]
+    strings = [
+        node
+        for node in code.nodes
+        if (type(node) is ast.Constant and type(node.value) is str) or type(node) is ast.JoinedStr
+    ]
     for node in sorted(strings, key=lambda node: (node.lineno, node.col_offset)):
         text = _text(node, code.params)
         if (embedded := embedded_python(text)) is not None:
             code.nodes += _reachable(embedded, code.params)
         elif text:
             code.texts.append(text)
-    code.attributes = {node.attr for node in code.nodes if isinstance(node, ast.Attribute)}
+    code.attributes = {node.attr for node in code.nodes if type(node) is ast.Attribute}
     return code
 
 
@@ -61,7 +65,10 @@ def walk(node: ast.AST, params: Mapping[str, Any]) -> Iterator[ast.AST]:
     while pending:
         node = pending.pop()
         yield node
-        if isinstance(node, _LEAVES):
+        if type(node) in _LEAVES:
+            continue
+        if type(node) is ast.Attribute:
+            pending.append(node.value)
             continue
         children: Sequence[ast.AST]
         if isinstance(node, _BRANCHES) and (test := known_value(node.test, params)) is not None:
@@ -148,8 +155,8 @@ def _reachable(tree: ast.Module, params: Mapping[str, Any]) -> list[ast.AST]:
         start = pending.pop()
         for node in () if is_docstring(start) else walk(start, params):
             nodes.append(node)
-            if isinstance(node, ast.Name):
+            if type(node) is ast.Name:
                 pending += definitions.pop(node.id, ())
-            elif isinstance(node, ast.Attribute):
+            elif type(node) is ast.Attribute:
                 pending += definitions.pop(f".{node.attr}", ())
     return nodes

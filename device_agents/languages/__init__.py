@@ -22,6 +22,9 @@ __all__ = [
 LANGUAGES: dict[str, Language] = {language.name: language for language in (CPP, TRITON, CUDA, HIP, SYCL, OPENCL)}
 """In order of preference."""
 
+_SIMPLE = (ast.Assign, ast.Expr, ast.Return)
+_BLOCKS = ("body", "orelse", "handlers", "finalbody", "cases")  # only these can hold an import
+
 
 def default_language(backend: str) -> str:
     """The language of TorchInductor's code on this kind of device."""
@@ -49,13 +52,17 @@ def detect_language(source: str) -> str:
 def _imported_names(source: str) -> set[str]:
     """Each imported name in full, and each package above it."""
     try:
-        tree = parsing.module(source)
+        tree = parsing.shared_module(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return set()
     names: list[str] = []
-    for node in ast.walk(tree):
+    statements: list[ast.AST] = [*tree.body]
+    for node in statements:
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             names += [f"{node.module}.{alias.name}" for alias in node.names]
+        elif not isinstance(node, _SIMPLE):
+            for block in _BLOCKS:
+                statements += getattr(node, block, ())
     return {name.rsplit(".", depth)[0] for name in names for depth in range(min(name.count("."), 16) + 1)}
