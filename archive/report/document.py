@@ -4,8 +4,8 @@ import base64
 import contextlib
 import hashlib
 import os
-import re
 import time
+import zlib
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
@@ -72,9 +72,7 @@ def _fill(pack: Pack, sides: Sequence[Campaign], task: str | None, diagnose: ker
     charts = Charts(sides, found, priced=any(each.cost_usd is not None for each in summaries))
     charted = charts.pack(pack)
     called = [row["id"] for row in calls if row["state"] == "judged"]
-    last = MOST_ELITES + 1
-    ranks |= {id: last for id in [*called, *charts.marked] if id not in ranks}
-    kernels.Kernels(db, found[0], diagnose).pack(ranks, pack)
+    kernels.Kernels(db, found[0], diagnose).pack(ranks, [*called, *charts.marked], pack)
     about = {"name": sides[0].name, "written_at": time.time(), "charted": charted, "most_steps": kernels.MOST_STEPS}
     counts = {"chosen": len(chosen), "searches": len(summaries[0].results)}
     pack.add("page", "about", about | counts | {"languages": {name: each.label for name, each in LANGUAGES.items()}})
@@ -90,12 +88,18 @@ def _asset(name: str) -> str:
     return (resources.files(__package__) / "assets" / name).read_text(encoding="utf-8")
 
 
+def _hash(script: str) -> str:
+    return base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+
+
 def _page(name: str, summary: Summary, data: str) -> str:
-    # Either of these, in one of Plotly's strings, would change where a browser thinks that the script ends.
-    plotly = re.sub(r"<(?=!--|/script)", r"\\x3c", get_plotlyjs(), flags=re.IGNORECASE)
-    scripts = [plotly, "\n".join(_asset(f"{each}.js") for each in _SCRIPTS)]
-    hashes = [base64.b64encode(hashlib.sha256(each.encode()).digest()).decode() for each in scripts]
-    template = jinja2.Template(_asset("page.html.j2"), autoescape=True, undefined=jinja2.StrictUndefined)
-    return template.render(
-        name=name, summary=summary._repr_html_(), data=data, style=_asset("page.css"), scripts=scripts, hashes=hashes
+    script, plotly = "\n".join(_asset(f"{each}.js") for each in _SCRIPTS), get_plotlyjs()
+    return jinja2.Template(_asset("page.html.j2"), autoescape=True, undefined=jinja2.StrictUndefined).render(
+        name=name,
+        summary=summary._repr_html_(),
+        style=_asset("page.css"),
+        data=data,
+        plotly=base64.b64encode(zlib.compress(plotly.encode(), level=3)).decode(),
+        script=script,
+        hashes=[_hash(script), _hash(plotly)],
     )

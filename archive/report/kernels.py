@@ -18,6 +18,7 @@ Diagnose = Callable[[Problem, Attempt], tuple[str, str, str] | None]
 """Gives a bottleneck's name, the finding and the advice."""
 
 MOST_KERNELS = 4000
+MOST_OTHERS = 1000  # that hold no title
 MOST_STEPS = 200  # of one lineage
 LONGEST = {"source": 200_000, "reply": 50_000, "diff": 30_000}  # characters
 _AS_STORED = ("id", "task", "mutator", "language", "depth", "reason", "speedup", "speedup_low")
@@ -25,7 +26,8 @@ _MOST_READ = 300_000_000  # characters of source, before they are cut
 _MOST_FACTS = 120
 _MOST_REPAIRS = 10  # untimed steps to look past, for one to compare with
 _MOST_PAIRS = 500_000  # of lines, for one close diff
-_DIFFING_S = 4.0  # of processor time, after which each diff is one hunk
+_DIFFING_S = 3.0  # of processor time, after which each diff is one hunk
+_LAST = 100_000  # a rank
 _STEP = 20  # an elite's parent is wanted as much as an elite that ranks this many times lower
 
 
@@ -35,25 +37,29 @@ class Kernels:
         self._subjects = {each.scope: each for each in found}
         self._read, self._diffing_s = 0, 0.0
 
-    def pack(self, ranks: Mapping[str, int], into: Pack) -> set[str]:
-        """Add these kernels, whose ranks start at 1, and their ancestors. Returns the ids of those that had room."""
+    def pack(self, holders: Mapping[str, int], extras: Sequence[str], into: Pack) -> None:
+        """Add the `holders`, whose ranks start at 1, and their ancestors, and then the `extras` and theirs."""
+        ranks = dict.fromkeys(extras, _LAST) | dict(holders)
         wanted = [(rank, order, 0, id) for order, (id, rank) in enumerate(ranks.items())]
         heapq.heapify(wanted)
         parents: dict[str, str | None] = {}
         depths: dict[str, int] = {}
+        others = 0
         while wanted and into.used < 1 and len(parents) < MOST_KERNELS and self._read < _MOST_READ:
             cost, order, depth, id = heapq.heappop(wanted)
             if depths.get(id, MOST_STEPS) <= depth:
                 continue
             depths[id] = depth
             if id not in parents:
+                others += id not in holders
+                if others > MOST_OTHERS and id not in holders:
+                    continue
                 record = self._record(id)
                 into.add("kernels", id, record)
                 parents[id] = record["parent"]
             if parent := parents[id]:
                 rank = cost // (1 + _STEP * depth)
                 heapq.heappush(wanted, (rank * (1 + _STEP * (depth + 1)), order, depth + 1, parent))
-        return set(parents)
 
     def _record(self, id: str) -> dict[str, Any]:
         (row,) = self._db.query("SELECT * FROM proposals WHERE id = ?", [id])

@@ -6,8 +6,8 @@ import math
 import zlib
 from typing import Any
 
-MOST_BYTES = 6_000_000  # compressed. Base 64 adds a third, and Plotly's script is near 5 MB
-MOST_CHARACTERS = 40_000_000  # which a browser has to parse
+MOST_BYTES = 7_500_000  # compressed. Base 64 adds a third, and Plotly's script is over 2 MB
+MOST_CHARACTERS = 30_000_000  # which a browser has to parse
 
 
 def clip(text: str, most: int) -> str:

@@ -57,10 +57,9 @@ def _thinned(count: int, most: int) -> list[int]:
 class _History:
     """Of one subject. Measurements and money are its own, and the `clock` is the whole campaign's."""
 
-    def __init__(self, db: Database, subject: Subject, by: str, clock: _Meter | None) -> None:
+    def __init__(self, db: Database, subject: Subject, by: str, clock: _Meter | None, attempts: numpy.ndarray) -> None:
         self._db, self.subject = db, subject
-        sql = "SELECT judged_at, speedup, number FROM proposals WHERE task = ? AND device = ? AND judged_at NOT NULL"
-        judged, speedups, numbers = _table(db, sql, subject.scope, 3)
+        judged, speedups, numbers = attempts
         self._timed = numbers[~numpy.isnan(speedups)].astype(int)
         self.meter = clock or _Meter(judged, numpy.arange(1, len(judged) + 1))
         if by == "money":
@@ -98,17 +97,20 @@ class _History:
 
 
 class Campaign:
-    """An archive at one moment, whose clock is read once for any number of figures."""
+    """An archive at one moment, whose clock and attempts are read once for any number of figures."""
 
     def __init__(self, db: Database, name: str = "") -> None:
         self.db, self.name = db, name
+        sql = "SELECT judged_at, speedup, number FROM proposals WHERE task = ? AND device = ? AND judged_at NOT NULL"
+        self._attempts = functools.cache(lambda scope: _table(db, sql, scope, 3))
 
     @functools.cached_property
     def _clock(self) -> _Meter:
         return _clock(self.db)
 
     def histories(self, found: Sequence[Subject], by: str) -> list[_History]:
-        return [_History(self.db, each, by, self._clock if by == "time" else None) for each in found]
+        clock = self._clock if by == "time" else None
+        return [_History(self.db, each, by, clock, self._attempts(each.scope)) for each in found]
 
 
 def _drawn(title: str, by: str, histories: Sequence[_History], traces: Sequence[go.Scatter | None]) -> go.Figure:

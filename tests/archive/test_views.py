@@ -21,15 +21,10 @@ from device_agents.records import InputError
 from surrogate.bins import BINS, bin_of
 from surrogate.cases import Forecast
 from surrogate.tickets import Outcome, Passage
+from tests.archive.reported import PRICED, ROOFED, changed_fixture
 
-FIXTURE = Path(__file__).with_name("fixtures") / "format_1.sql"
 HOSTILE = '</script><a href="x">$a$ %{y} &lt;</a>'
 PLOTS = ("grid", "progress", "roofline", "devices", "calibration")
-PRICED = "UPDATE llm_calls SET cost_usd = 0.25"
-ROOFED = """
-    UPDATE runs SET info = json_set(info, '$.roofline_ms', 1.0, '$.flops', 8000000, '$.bytes_moved', 4000000);
-    UPDATE devices SET specification = json_set(specification, '$.bandwidth_gb_s', 4.0, '$.peak_gflop_s', 100.0)
-    """
 
 
 @pytest.fixture
@@ -38,10 +33,7 @@ def opened(tmp_path):
     with contextlib.ExitStack() as stack:
 
         def open_it(*changes, name="one"):
-            (tmp_path / name).mkdir()
-            with contextlib.closing(sqlite3.connect(tmp_path / name / "archive.db")) as db:
-                db.executescript(";".join(["PRAGMA synchronous = OFF", FIXTURE.read_text(), *changes]))
-            return stack.enter_context(archive.open(tmp_path / name))
+            return stack.enter_context(archive.open(changed_fixture(tmp_path / name, *changes)))
 
         yield open_it
 

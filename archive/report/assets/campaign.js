@@ -4,6 +4,7 @@ const bestOf = (subject) => subject.holder ?? (subject.best && asKernel(subject.
 const RESULT = [
   ["Speed-up", (each) => each.best && h("b", times(bestOf(each).speedup)), "number"],
   ["Check", (each) => (each.best ? [badge(bestOf(each)), " ", doubt(bestOf(each))] : "no result yet")],
+  ["Device", (each) => each.device, "name"],
   ["Time", (each) => ms(each.best?.latency_ms), "number"],
   ["Of roofline", (each) => percent(each.best?.roofline_share), "number"],
   ["Judged", (each) => count(each.judged), "number"],
@@ -29,7 +30,7 @@ function masthead() {
 }
 
 function resultsCard() {
-  const columns = [["Task", (each) => h("button.link", each.title), "name"], ["Device", (each) => each.device, "name"], ...RESULT];
+  const columns = [["Task", (each) => h("button.link", each.title), "name"], ...RESULT];
   const row = (subject) => ({ "data-subject": page.subjects.indexOf(subject), onclick: () => showSubject(subject) });
   return card("results", ["Results ", h("small", "the best of each task and device, over its faster baseline")], table(columns, page.subjects, row));
 }
@@ -70,7 +71,8 @@ function callsCard() {
     ["Kernel", (call) => call.id && kernelLink(call.id)],
     ["Outcome", (call) => (call.state === "judged" ? [times(call.speedup), " ", badge(call)] : call.state)],
   ];
-  const which = `the latest ${count(page.calls.length)} of ${count(page.totals.llm_calls)}`;
+  const all = page.totals.llm_calls;
+  const which = page.calls.length < all ? `the latest ${count(page.calls.length)} of ${count(all)}` : count(all);
   return page.calls.length > 0 && card("calls", ["LLM calls ", h("small", which)], table(columns, page.calls));
 }
 

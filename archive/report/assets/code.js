@@ -50,7 +50,13 @@ function highlighted(text, rules = PYTHON) {
       if (lines.length <= MOST_LINES) lines.at(-1).push(kind && piece ? h(`span.${kind}`, piece) : piece);
     });
   }
-  return listing("code", lines, (line) => h("span.line", line, "\n"));
+  return listing("code", lines, (line) => hanging(h("span.line", line, "\n")));
+}
+
+// A line that wraps goes on further in than it began.
+function hanging(line) {
+  line.style.setProperty("--hang", `${3 + /^[-+]? {0,24}/.exec(line.textContent)[0].length}ch`);
+  return line;
 }
 
 function listing(kind, lines, show) {
@@ -61,7 +67,7 @@ function listing(kind, lines, show) {
 function diff({ text, cut }) {
   if (!text) return quiet("The same code as its parent.");
   const kind = (line) => ({ "+": "added", "-": "removed", "@": "hunk" })[line[0]] ?? "";
-  return [listing("diff", text.replace(/\n$/, "").split("\n"), (line) => h(`span.line.${kind(line)}`, line, "\n")), cutShort(cut)];
+  return [listing("diff", text.replace(/\n$/, "").split("\n"), (line) => hanging(h(`span.line.${kind(line)}`, line, "\n"))), cutShort(cut)];
 }
 
 function cutShort(cut) {
@@ -77,6 +83,10 @@ function prose({ text, cut }) {
     return highlighted(part.replace(/^\n/, ""), /^```(c|cpp|cuda|hip|opencl)$/.test(parts[at - 1]) ? C : PYTHON);
   });
   return [blocks, parts.length > 200 && h("p.prose", parts.slice(200).join("")), cutShort(cut)];
+}
+
+function backticked(text) {
+  return text.split(/`([^`]+)`/).map((part, at) => (at % 2 ? h("code", part) : part));
 }
 
 function copyButton(text) {

@@ -4,11 +4,16 @@ const page = {};
 const kernels = {};
 const charts = {};
 
-async function unpack() {
-  const binary = atob(document.getElementById("data").textContent);
+function inflate(id) {
+  const binary = atob(document.getElementById(id).textContent);
   const bytes = new Uint8Array(binary.length);
   for (let at = 0; at < bytes.length; at++) bytes[at] = binary.charCodeAt(at);
-  const text = await new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"))).text();
+  return new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("deflate"))).text();
+}
+
+async function unpack() {
+  const [text, plotly] = await Promise.all(["data", "plotly"].map(inflate));
+  page.plotly = plotly;
   for (const line of text.trimEnd().split("\n")) {
     const [kind, key, value] = JSON.parse(line);
     ({ page, kernels, charts })[kind][key] = value;

@@ -15,6 +15,8 @@ const percent = (x) => (x == null ? "" : `${Math.round(100 * x)}%`);
 const dollars = (x) => (x == null ? "" : `$${x.toLocaleString("en-US", { minimumFractionDigits: 2, maximumFractionDigits: x < 1 ? 4 : 2 })}`);
 const moment = (seconds) => new Date(1000 * seconds).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
 const spoken = (name) => name.replaceAll("_", " ");
+const cellOf = (kernel) => page.axes.map((axis, at) => [axis.name, axis.levels[kernel.cell[at]]]);
+const wasBusy = (record) => record?.facts.some(([name, value]) => name === "busy_machine" && value);
 const language = (name) => page.about.languages[name] ?? name;
 
 function duration(seconds) {
@@ -40,9 +42,12 @@ function badge(kernel) {
   return h(`span.badge.${name}`, { title: meaning }, name);
 }
 
+function isUnclear(kernel) {
+  return kernel.mutator !== "baseline" && kernel.speedup >= 1 && !(kernel.speedup_low > 1);
+}
+
 function doubt(kernel) {
-  const unclear = kernel.mutator !== "baseline" && kernel.speedup >= 1 && !(kernel.speedup_low > 1);
-  return unclear && h("span.badge.screened", { title: "Its 99% interval reaches down to 1 or less." }, "no clear gain");
+  return isUnclear(kernel) && h("span.badge.screened", { title: "Its 99% interval reaches down to 1 or less." }, "no clear gain");
 }
 
 // A summary's best, in the terms of a kernel. Only a full check can win the title.

@@ -29,8 +29,7 @@ function widestAxes() {
 function shade(speedup, top) {
   const faster = speedup >= 1;
   const far = Math.min(1, Math.abs(Math.log(speedup)) / Math.log(faster ? Math.max(top, 1.5) : 4));
-  const light = faster ? 93 - 63 * far : 94 - 19 * far;
-  return `background-color: hsl(${faster ? "208 72%" : "27 85%"} ${light}%); color: ${light < 50 ? "white" : "#10161d"}`;
+  return `background-color: ${faster ? `hsl(208 80% ${92 - 33 * far}%)` : `hsl(27 88% ${92 - 22 * far}%)`}`;
 }
 
 function square(elites, place, top) {
@@ -39,11 +38,12 @@ function square(elites, place, top) {
   const best = elites.find((each) => each.id === view.subject.holder?.id);
   const elite = best ?? elites[0];
   const depth = DEPTHS[depthOf(elite)][0];
-  const label = `${place}${times(elite.speedup)}, ${depth}, ${counted(elites.length, "elite")}`;
+  const unclear = isUnclear(elite) && "no clear gain";
+  const label = `${place}${times(elite.speedup)}, ${depth}, ${unclear ? `${unclear}, ` : ""}${counted(elites.length, "elite")}`;
   const onclick = (event) => choose(elite.id, { reveal: event.detail > 0 });
-  const attributes = { "aria-label": label, title: label, style: shade(elite.speedup, top), "data-ids": elites.map((each) => each.id).join(" "), onclick };
+  const attributes = { "aria-label": label, title: label, style: shade(unclear ? 1 : elite.speedup, top), "data-ids": elites.map((each) => each.id).join(" "), onclick };
   const marks = [best && h("span.star", "★"), elites.length > 1 && h("span.more", `+${elites.length - 1}`)];
-  return h("td", h(`button.square.${depth}`, attributes, h("b", times(elite.speedup)), h("small", depth), marks));
+  return h("td", h(`button.square.${depth}`, attributes, h("b", times(elite.speedup)), h("small", (depth !== "screened" && unclear) || depth), marks));
 }
 
 // An arrow goes to the nearest square that lies that way.
@@ -104,9 +104,9 @@ function elitesTable(elites) {
     ["Check", (each) => [badge(each), " ", doubt(each)]],
     ["Time", (each) => ms(each.latency_ms), "number"],
     ["Language", (each) => language(each.language)],
-    ["Cell", (each) => each.cell.join(",")],
+    ["Cell", (each) => each.cell.length > 0 && h("span", { title: cellOf(each).map((pair) => pair.join(": ")).join("\n") }, each.cell.join(","))],
     ["Made by", (each) => each.operator],
-    ["Note", (each) => kernels[each.id]?.note, "text"],
+    ["Note", ({ id }) => kernels[id]?.note && h("span", { title: kernels[id].note }, kernels[id].note), "text"],
   ];
   const more = elites.length > MOST_ROWS && quiet(`The fastest ${MOST_ROWS}. Narrow the grid to see the others.`);
   return [table(columns, elites.slice(0, MOST_ROWS), ({ id }) => ({ "data-ids": id, onclick: () => choose(id, { reveal: true }) })), more];

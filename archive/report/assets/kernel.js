@@ -35,8 +35,19 @@ function showKernel(id, neighbours) {
     side = name;
     fill(panel, SIDES[name](record)).scrollTop = 0;
   });
-  redraw(kernelCard, header, quiet(origin.filter(Boolean).join(" · ")), record.note && h("p.note", record.note), parts);
+  const strip = h("div.strip", parts[0], h("button.link.widen", { onclick: widen }, isWide() ? "Shrink" : "Enlarge"));
+  redraw(kernelCard, header, quiet(origin.filter(Boolean).join(" · ")), record.note && h("p.note", record.note), strip, parts[1]);
   open(side);
+}
+
+function isWide() {
+  return kernelCard.classList.contains("large");
+}
+
+function widen(event) {
+  kernelCard.classList.toggle("large");
+  event.target.textContent = isWide() ? "Shrink" : "Enlarge";
+  kernelCard.scrollIntoView({ block: "nearest" });
 }
 
 function sourceOf({ id, source }) {
@@ -79,18 +90,17 @@ function evidenceOf(record) {
     ["", ([, value]) => h("b", times(value)), "number"],
     ["99% interval", ([, , low, high]) => interval(low, high), "number"],
   ];
-  const busy = record.facts.some(([name, value]) => name === "busy_machine" && value);
   const [name, finding, advice] = record.bottleneck ?? [];
   const plain = (value) => (typeof value === "number" && !Number.isInteger(value) ? Number(value.toPrecision(4)) : String(value));
   return [
     h("p", badge(record), " ", record.reason === "ok" ? DEPTHS[depthOf(record)][1] : "It was rejected."),
     record.message && h("pre.message", record.message),
-    busy && h("p.notice", "The machine was busy while it was timed."),
+    wasBusy(record) && h("p.notice", "The machine was busy while it was timed."),
     ratios.length > 0 && table(columns, ratios),
-    name && [h("h3", `Bottleneck: ${name}`), h("p", finding), quiet(advice)],
+    name && [h("h3", `Bottleneck: ${name}`), h("p", backticked(finding)), quiet(backticked(advice))],
     timeShares(record.facts),
     record.notes.length > 0 && [h("h3", "The judge's notes"), h("ul", record.notes.map((note) => h("li", note)))],
-    record.cell?.length > 0 && [h("h3", "Its cell"), facts(page.axes.map((axis, at) => [axis.name, axis.levels[record.cell[at]]]))],
+    record.cell?.length > 0 && [h("h3", "Its cell"), facts(cellOf(record))],
     (record.share || record.facts.length > 0) && h("h3", "As recorded"),
     facts([["share of the roofline", percent(record.share)], ...record.facts.map(([path, value]) => [path, plain(value)])]),
   ];

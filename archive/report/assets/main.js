@@ -33,12 +33,13 @@ function showVerdict() {
   else if (best) {
     const kernel = bestOf(view.subject);
     const pending = kernel.depth !== "confirm" && h("span.quiet", "not confirmed yet");
+    const busy = wasBusy(kernels[best.id]) && h("span.badge.screened", "busy machine");
     const library = !best.own_kernel && h("span.quiet", "library calls only");
-    lead = h("p.lead", h("b", times(kernel.speedup)), h("span", "the faster baseline, by ", kernelLink(best.id)), badge(kernel), doubt(kernel), pending, library);
+    lead = h("p.lead", h("b", times(kernel.speedup)), h("span", "over the faster baseline, by ", kernelLink(best.id)), badge(kernel), doubt(kernel), busy, pending, library);
     over = Object.entries(best.speedup).map(([name, value]) => `${times(value)} ${BASELINES[name] ?? name} (99% interval ${interval(...best.interval[name])})`);
   }
   const details = [best?.latency_ms && `best ${ms(best.latency_ms)}`, ...baselines, inputs && `inputs ${inputs}`];
-  fill(verdict, lead, over.length > 0 && h("p", over.join(" · ")), quiet(details.filter(Boolean).join(" · ")), warnings.map((text) => h("p.notice", text)));
+  fill(verdict, lead, over.length > 0 && h("p.each", over.map((text) => h("span", text))), h("p.each.quiet", details.filter(Boolean).map((text) => h("span", text))), warnings.map((text) => h("p.notice", text)));
 }
 
 function showChoosers() {
