@@ -106,6 +106,8 @@ def _to_version_1(db: Database) -> None:
     db.table("llm_calls").create_index(["proposal"])
     db.table("llm_calls").create_index(["question"])
     db.table("promotions").create_index(["task", "device", "title"])
+    db.table("promotions").create_index(["attempt"])
+    db.table("llm_calls").create_index(["tokens_in", "tokens_out", "cost_usd"])  # so that totals read no prompt
     for table in ("llm_calls", "plans"):
         db.table(table).create_index(["task", "device", "language"])
     for table in ("plans", "guidance"):

@@ -1,5 +1,6 @@
 """Reading an archive, for its writer and its readers alike."""
 
+import functools
 import json
 import sqlite3
 from pathlib import Path
@@ -38,10 +39,16 @@ def connect_read_only(path: Path) -> Database:
     return copy
 
 
+@functools.lru_cache(maxsize=256)
+def measurement_from(text: str) -> Measurement:
+    """Remembered, since every prompt reads the same few parents and recent tries."""
+    return from_plain(Measurement, json.loads(text))
+
+
 def attempt_from(row: dict[str, Any]) -> Attempt:
     return Attempt(
         **{name: row[name] for name in ("id", "source", "mutator", "note", "language", "device", "operator", "island")},
-        measurement=from_plain(Measurement, json.loads(row["measurement"])),
+        measurement=measurement_from(row["measurement"]),
         cell=None if row["cell"] is None else tuple(int(level) for level in row["cell"].split(",") if level),
         parents=tuple(json.loads(row["parents"])),
         model=row["model"] or "",

@@ -1,6 +1,5 @@
 """The rows of one table that belong to one task, device and perhaps language."""
 
-import dataclasses
 import json
 import time
 from collections.abc import Mapping
@@ -8,14 +7,19 @@ from typing import Any
 
 from sqlite_utils import Database
 
+from device_agents.records import fields_of
+
 
 def as_json(value: Any) -> str:
-    return json.dumps(value, default=dataclasses.asdict)
+    return json.dumps(value, default=fields_of)
 
 
 def storable(row: Mapping[str, Any]) -> dict[str, Any]:
     """Models and compilers can produce lone surrogates, which SQLite's driver refuses."""
-    return {k: v.encode(errors="replace").decode() if isinstance(v, str) else v for k, v in row.items()}
+    return {
+        name: value.encode(errors="replace").decode() if isinstance(value, str) and not value.isascii() else value
+        for name, value in row.items()
+    }
 
 
 class Rows:
@@ -23,6 +27,7 @@ class Rows:
 
     def __init__(self, db: Database, table: str, **scope: str) -> None:
         self._db, self._table, self._scope = db, table, scope
+        self._ours = " AND ".join(f"{name} = :{name}" for name in scope)
 
     def add(self, **values: Any) -> int:
         row = storable(self._scope | {"created_at": time.time()} | values)
@@ -36,9 +41,7 @@ class Rows:
 
     def select(self, condition: str = "1", columns: str = "*", **parameters: Any) -> list[dict[str, Any]]:
         """`condition` may end in ORDER BY and LIMIT."""
-        scope = " AND ".join(f"{name} = :{name}" for name in self._scope)
-        cursor = self._db.execute(
-            f"SELECT {columns} FROM {self._table} WHERE {scope} AND {condition}", storable(self._scope | parameters)
-        )
+        sql = f"SELECT {columns} FROM {self._table} WHERE {self._ours} AND {condition}"
+        cursor = self._db.execute(sql, storable(self._scope | parameters))
         names = [column[0] for column in cursor.description]
         return [dict(zip(names, row, strict=True)) for row in cursor]

@@ -284,9 +284,13 @@ class Store:
 
     def lead(self, id: str) -> Ratio | None:
         """Its speed over that of the best of its time, if the two were timed side by side."""
-        won = self._promotions.select("title = :best AND attempt = :id", "gain", best=BEST, id=id)
-        gain = json.loads(won[-1]["gain"]) if won else None  # a confirmation races no rival
-        return Ratio(**gain) if gain else self.attempt(id).measurement.versus.get(BEST)
+        sql = """
+            SELECT (SELECT gain FROM promotions WHERE attempt = p.id AND +title = ? ORDER BY number DESC), measurement
+            FROM proposals p WHERE id = ?
+            """
+        won, measurement = self._db.execute(sql, [BEST, id]).fetchone()
+        gain = won and json.loads(won)  # a confirmation races no rival
+        return Ratio(**gain) if gain else queries.measurement_from(measurement).versus.get(BEST)
 
     def _author(self, row: dict[str, Any]) -> dict[str, Any]:
         return self.row(json.loads(row["parents"])[0]) if row["operator"] == "tuning" else row

@@ -1,19 +1,16 @@
 """The one writer of an archive."""
 
-import contextlib
 import dataclasses
-import sqlite3
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sqlite_utils import Database
-
 from archive import migrations, queries
 from archive.dialogue import find_question
 from archive.grid import DEFAULT_GRID, Grid
 from archive.hints import Hints
+from archive.journal import Journalled
 from archive.rebinning import rebin
 from archive.records import Question
 from archive.rows import as_json, storable
@@ -32,10 +29,17 @@ class Writer:
     """
 
     def __init__(self, path: Path, settings: Mapping[str, Any] | None, grid: Grid | None = None) -> None:
-        self._db = db = Database(sqlite3.connect(path, timeout=60), execute_plugins=False)
-        migrations.migrate(db, path)
-        db.execute("PRAGMA journal_mode = WAL")
-        db.execute("PRAGMA synchronous = FULL")
+        self._db = db = Journalled(path)
+        try:
+            migrations.migrate(db, path)
+            db.open_log()
+            self._resume(settings, grid)
+        except BaseException:
+            db.close()
+            raise
+
+    def _resume(self, settings: Mapping[str, Any] | None, grid: Grid | None) -> None:
+        db = self._db
         with db.atomic():  # what a fault of ours set aside gets another chance
             db.execute("UPDATE proposals SET state = 'pending', message = NULL WHERE state = 'set aside'")
         known = queries.grid(db)
@@ -93,9 +97,5 @@ class Writer:
             with self._db.atomic():
                 ending = storable({"now": time.time(), "stopped": stopped, "run": self._run})
                 self._db.execute("UPDATE runs SET ended_at = :now, stopped = :stopped WHERE run = :run", ending)
-            # One plain file can be copied, and read from a read-only disk. An open reader prevents this, harmlessly.
-            with contextlib.suppress(sqlite3.OperationalError):
-                self._db.execute("PRAGMA busy_timeout = 100")
-                self._db.execute("PRAGMA journal_mode = DELETE")
         finally:
             self._db.close()

@@ -1,6 +1,5 @@
 """What each operator and model has cost, and what it has brought."""
 
-import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 from sqlite_utils import Database
 
 from archive.records import BEST
-from device_agents.records import Ratio
+from device_agents.records import Ratio, fields_of
 
 _CELL_SHARE = 0.25
 _NEW_CELL = 0.02  # and the most for any cell, so that every new best earns more than any slower kernel
@@ -49,7 +48,7 @@ class Yields:
 
     def add(self, operator: str, model: str, **amounts: float | None) -> None:
         """Call it within the transaction that stores what is being counted."""
-        row = dataclasses.asdict(self._rows.get((operator, model)) or Yield(operator, model))
+        row = fields_of(self._rows.get((operator, model)) or Yield(operator, model))
         row.update((name, (row[name] or 0) + amount) for name, amount in amounts.items() if amount is not None)
         self._db.execute(f"REPLACE INTO yields ({', '.join(row)}) VALUES ({', '.join(f':{n}' for n in row)})", row)
         self._rows[operator, model] = Yield(**row)

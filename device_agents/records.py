@@ -7,6 +7,7 @@ import functools
 import hashlib
 import types
 import typing
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -196,33 +197,37 @@ class Measurement:
     def accepted(self) -> bool:
         return self.reason is Reason.OK
 
-    @property
+    @functools.cached_property
     def fitness(self) -> float | None:
         """The speed-up over the faster baseline."""
         return min((ratio.value for ratio in self.speedup.values()), default=None)
 
 
+def fields_of(record: Any) -> dict[str, Any]:
+    """A record's fields, one level deep. As `json.dumps`'s `default`, it is a quicker `dataclasses.asdict`."""
+    return {name: getattr(record, name) for name in record.__dataclass_fields__}
+
+
 def from_plain(kind: type[T], value: Any) -> T:
     """Rebuild a record from `dataclasses.asdict` after a trip through JSON. Unknown fields are ignored."""
-    return typing.cast(T, _rebuild(kind, value))
+    return typing.cast(T, _reader(typing.cast(Any, kind))(value))
 
 
-_hints = functools.cache(typing.get_type_hints)
+@functools.cache
+def _reader(kind: Any) -> Callable[[Any], Any]:
+    rebuild = _rebuilder(kind)
+    return (lambda value: None if value is None else rebuild(value)) if rebuild else lambda value: value
 
 
-def _rebuild(kind: Any, value: Any) -> Any:
+def _rebuilder(kind: Any) -> Callable[[Any], Any] | None:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if value is None:
-        return None
     if origin in (types.UnionType, typing.Union):
-        return _rebuild(arguments[0], value)
+        return _rebuilder(arguments[0])
     if origin is tuple:
-        return tuple(_rebuild(arguments[0], item) for item in value)
+        return lambda value: tuple(map(_reader(arguments[0]), value))
     if origin is dict:
-        return {key: _rebuild(arguments[1], item) for key, item in value.items()}
+        return lambda value: dict(zip(value, map(_reader(arguments[1]), value.values()), strict=True))
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        hints = _hints(kind)
-        return kind(**{name: _rebuild(hints[name], item) for name, item in value.items() if name in hints})
-    if isinstance(kind, enum.EnumType):
-        return kind(value)
-    return value
+        readers = {name: _reader(hint) for name, hint in typing.get_type_hints(kind).items()}
+        return lambda value: kind(**{name: readers[name](item) for name, item in value.items() if name in readers})
+    return kind if isinstance(kind, enum.EnumType) else None

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import json
 import os
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from device_agents.records import (
     Standing,
     Task,
     TaskInfo,
+    fields_of,
     from_plain,
 )
 from evolve.tls_probe import tls_fault
@@ -91,7 +91,7 @@ class AgentClient:
             f"/{proto.SERVICE}/{method}", agent_pb2.Request.SerializeToString, agent_pb2.Reply.FromString
         )
         request = agent_pb2.Request(
-            protocol=proto.PROTOCOL, json=json.dumps(body, default=dataclasses.asdict), **fields
+            protocol=proto.PROTOCOL, json=json.dumps(body, default=fields_of), **fields
         )
         if (size := request.ByteSize()) > proto.MAX_MESSAGE_BYTES:
             raise InputError(f"a request is {proto.over_the_limit(size)}; make the task or its kernels smaller")

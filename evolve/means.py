@@ -21,6 +21,8 @@ from evolve.pool import Pool
 from evolve.tuning_lane import Tuning
 from surrogate.learned import Learner
 
+_LESSONS_REST_S = 0.5  # about what one real verdict takes, so only a large farm's are gathered
+
 
 class Directors:
     """One for each task, device and language, and the book of lessons that they all use."""
@@ -28,7 +30,7 @@ class Directors:
     def __init__(self, settings: SearchConfig, say: Callable[[str], None], cost_of: CostOf | None = None) -> None:
         self._settings, self._cost_of = settings, cost_of
         path = settings.lessons if isinstance(settings.lessons, Path) else default_path()
-        self._lessons = LessonBook(path, say) if settings.lessons else None
+        self._lessons = LessonBook(path, say, _LESSONS_REST_S) if settings.lessons else None
         self._known: dict[tuple[Scope, str], Director] = {}
 
     def of(self, store: Store, problem: Problem) -> Director:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from archive.records import Call, Question, Waiting
 from archive.store import Store
-from device_agents.records import InfrastructureError, InputError
+from device_agents.records import InfrastructureError, InputError, fields_of
 from evolve.director import Director
 from evolve.engine import Engine
 from evolve.gates import MODEL, Gates
@@ -83,7 +83,7 @@ class ModelLane:
 
     async def _ask(self, model: str, question: Question, about: str | None = None) -> tuple[int, Call]:
         schema = SCHEMA if about else None
-        reply = dataclasses.asdict(await self.models.complete(model, question.messages, about is None, schema))
+        reply = fields_of(await self.models.complete(model, question.messages, about is None, schema))
         call = Call(question, model, reply.pop("text"), **reply)
         return self._store.dialogue.record(call, about), call
 

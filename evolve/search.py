@@ -54,7 +54,7 @@ class Search:
         self._passed: collections.Counter[str] = collections.Counter()  # by each gate
         self._queued = self._verdicts = 0
         self._asked_at = -1  # the count of verdicts when the model was last asked
-        self._exhausted_at = -1  # and when the keyless mutators last had nothing new
+        self._exhausted_at = -1  # `_news`, when the keyless mutators last had nothing new
 
     @property
     def judging(self) -> int:
@@ -66,13 +66,18 @@ class Search:
         return self._store.judged(self.language) + self.judging
 
     @property
+    def _news(self) -> int:
+        """It changes when the keyless mutators may have more to offer. Beside a model, that takes a new elite."""
+        return self._store.tally.revision if self.model else self._verdicts
+
+    @property
     def hungry(self) -> bool:
         """Whether it has a use for more of the budget."""
         if self.backlog or self.running or self._stage != "open" or self.gates.holds_work(MODEL):
             return True
         if not self.proposes:
             return False
-        lane_is_fresh = self._exhausted_at != self._verdicts
+        lane_is_fresh = self._exhausted_at != self._news
         return bool(self.keyless.migrants()) or (not self.model.worn_out if self.model else lane_is_fresh)
 
     @property
@@ -156,7 +161,7 @@ class Search:
             running.launch("ask", self._ask(model))
 
     def _keyless_may_propose(self, room: float) -> bool:
-        if self._exhausted_at == self._verdicts:
+        if self._exhausted_at == self._news:
             return False
         if self.model is None or math.isinf(room):
             return True  # an idle device costs nothing
@@ -180,7 +185,7 @@ class Search:
 
     async def _propose_keyless(self) -> None:
         """Make as many as the gate wants to choose from, and pass on its choice."""
-        verdicts, gate = self._verdicts, self.gates.lanes[KEYLESS]
+        news, gate = self._news, self.gates.lanes[KEYLESS]
         keep = gate.keep
         for _ in range(min(gate.room(keep), keep if self.running.count("keyless") <= _UNHURRIED else 1)):
             if not (waiting := await self.keyless.propose()):
@@ -190,7 +195,7 @@ class Search:
         if waiting := self._through(KEYLESS):
             self.backlog.add(waiting)
         else:
-            self._exhausted_at = verdicts
+            self._exhausted_at = news
 
     async def _ask(self, model: ModelLane) -> None:
         if waiting := await model.propose():

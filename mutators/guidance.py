@@ -3,12 +3,13 @@
 A model's edit can only replace the text of a region, so it reaches neither the task nor the rules.
 """
 
+import functools
 import json
 import math
 import random
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from archive.records import Attempt
@@ -81,6 +82,11 @@ class _Schedule:
     recent: Sequence[tuple[int, float]] = ()  # variants and their rewards, since there has been more than one
 
 
+@functools.lru_cache(maxsize=8)
+def _schedule_from(text: str | None) -> _Schedule:
+    return _Schedule(**json.loads(text or "{}"))
+
+
 class Guide:
     """The guidance for one task, device and language. All of its state is in `rows`."""
 
@@ -148,7 +154,7 @@ class Guide:
         return Variant(number, regions, note)
 
     def _select(self, condition: str, **parameters: Any) -> list[Variant]:
-        rows = self._rows.select(f"{condition} ORDER BY number", **parameters)
+        rows = self._rows.select(f"{condition} ORDER BY number", "number, regions, note, uses, gain, best", **parameters)
         return [
             Variant(r["number"], json.loads(r["regions"]), r["note"], r["uses"], r["gain"], r["best"]) for r in rows
         ]
@@ -160,13 +166,16 @@ class Guide:
         """Oldest first, so the first variant leads."""
         return self._select("state = 'living'") or [self._add(FIRST, "", None)]
 
+    @functools.cached_property
+    def _first(self) -> int:
+        return self._living()[0].number
+
     def _schedule(self) -> _Schedule:
-        (row,) = self._rows.select("number = :first", "schedule", first=self._living()[0].number)
-        return _Schedule(**json.loads(row["schedule"] or "{}"))
+        return _schedule_from(self._rows.select("number = :first", "schedule", first=self._first)[0]["schedule"])
 
     def _reschedule(self, **changes: Any) -> None:
         schedule = replace(self._schedule(), **changes)
-        self._rows.update(self._living()[0].number, schedule=json.dumps(asdict(schedule)))
+        self._rows.update(self._first, schedule=json.dumps(vars(schedule)))
 
     def _means(self, variants: list[Variant]) -> list[float]:
         """Over the same recent results for all, since a search's large gains come early, whatever the advice."""

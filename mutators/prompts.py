@@ -85,8 +85,23 @@ def retry_prompt(messages: Sequence[Mapping[str, str]], reply: str, complaint: s
 
 def prompt(problem: Problem, operation: str, **values: Any) -> Messages:
     """The search's system message, and the template of that name."""
-    system = _render("system", problem=problem, language=LANGUAGES[problem.language])
+    system = _system(_Itself(problem))
     return [{"role": "system", "content": system}, {"role": "user", "content": _render(operation, **values)}]
+
+
+@dataclass(frozen=True)
+class _Itself:
+    """A problem as a key. It holds dictionaries, so it has no hash of its own."""
+
+    problem: Problem
+
+    def __hash__(self) -> int:
+        return id(self.problem)
+
+
+@functools.lru_cache(maxsize=64)
+def _system(key: _Itself) -> str:
+    return _render("system", problem=key.problem, language=LANGUAGES[key.problem.language])
 
 
 def _about(problem: Problem, operation: str, parent: Attempt, **values: Any) -> Messages:
@@ -100,8 +115,9 @@ def _render(template: str, **values: Any) -> str:
 @functools.cache
 def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("mutators"), undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
+        loader=jinja2.PackageLoader("mutators"), undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True,
+        auto_reload=False,
+    )  # fmt: skip
     templates.filters.update(fence=fence, one_line=one_line)
     templates.globals.update(MAX_PARENT_CHARS=MAX_PARENT_CHARS)
     return templates

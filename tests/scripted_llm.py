@@ -1,8 +1,11 @@
 """An OpenAI-style chat server on loopback whose answers come from a function."""
 
+import contextlib
 import json
 import re
+import socket
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from http import HTTPStatus
@@ -101,6 +104,17 @@ class _Server(ThreadingHTTPServer):
     def __init__(self, respond: Callable[[dict[str, Any], str], Response]) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.respond = respond
+        self._open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+    def process_request(self, request: Any, client_address: object) -> None:
+        self._open.add(request)
+        super().process_request(request, client_address)
+
+    def server_close(self) -> None:
+        super().server_close()
+        for connection in list(self._open):
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
 
     def handle_error(self, request: object, client_address: object) -> None:
         """A client that was cancelled hangs up in mid-request, which is no error here."""
@@ -108,11 +122,13 @@ class _Server(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     server: _Server
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True  # connections are kept, as a provider's are
 
     def do_POST(self) -> None:
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         response = self.server.respond(request, self.headers.get("Authorization", "").removeprefix("Bearer "))
         if response.body is None:
+            self.close_connection = True
             return
         body = response.body if isinstance(response.body, bytes) else json.dumps(response.body).encode()
         self.send_response(response.status)

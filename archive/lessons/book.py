@@ -38,10 +38,13 @@ class LessonBook:
     """With no `path` it has the starter set alone. The file is made by the first lesson that is recorded.
 
     Whatever is wrong with the file, `warn` is called once and nothing is raised. Threads may share a book.
+    It goes to the file at most once in `rest_s` for new lessons, and as often for the same question.
     """
 
-    def __init__(self, path: Path | None, warn: Callable[[str], None] = lambda line: None) -> None:
-        self._path, self._warn, self._warned = path, warn, False
+    def __init__(self, path: Path | None, warn: Callable[[str], None] = lambda line: None, rest_s: float = 0.0) -> None:
+        self._path, self._warn, self._warned, self._rest_s = path, warn, False, rest_s
+        self._written_at = self._read_at = -math.inf
+        self._recalled: dict[tuple[object, ...], list[Lesson]] = {}
         self._waiting: deque[measured.Trial] = deque(maxlen=_WAITING_LIMIT)
         self._shut_until = {"read": 0.0, "write": 0.0}
         self._lock = threading.RLock()
@@ -57,7 +60,8 @@ class LessonBook:
         reason = "" if gain else str(child.measurement.reason)
         with self._lock:
             self._waiting.append(measured.Trial(problem, bottleneck or "", child.id, note, gain, reason))
-            self._flush()
+            if time.monotonic() >= self._written_at + self._rest_s or 2 * len(self._waiting) >= _WAITING_LIMIT:
+                self._flush()
 
     def recall(self, problem: Problem, bottleneck: str | None, limit: int = 6) -> list[Lesson]:
         """Up to `limit` for a prompt: starters, which have a right to half, then measured gains, then setbacks."""
@@ -71,7 +75,12 @@ class LessonBook:
             setbacks = measured.bearing_on(db, problem, bottleneck, min(2, room // 2), gains=False)
             return gains[: room - len(setbacks)] + setbacks
 
-        found = self._use("read", read) or []
+        with self._lock:
+            if time.monotonic() >= self._read_at + self._rest_s:
+                self._read_at, self._recalled = time.monotonic(), {}
+            if (key := (problem.task.id, problem.device.kind, problem.language, bottleneck, limit)) not in self._recalled:
+                self._recalled[key] = self._use("read", read) or []
+            found = self._recalled[key]
         return general[: limit - len(found)] + found
 
     def search(
@@ -109,6 +118,7 @@ class LessonBook:
 
         if self._waiting and self._use("write", write) is not None:
             self._waiting.clear()
+            self._written_at = time.monotonic()
 
     def _use(self, way: str, action: Callable[[sqlite3.Connection], list[Lesson]]) -> list[Lesson] | None:
         """None if the file cannot be used in this way now."""

@@ -2,7 +2,9 @@
 
 import collections
 import math
+import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from archive.records import Attempt, Cell
@@ -20,22 +22,47 @@ _DOWNWARD_PULL = 0.5  # low levels are often empty because they are slow
 class _Move(NamedTuple):
     origin: Cell
     end: Cell
-    steps: list[tuple[int, int]]  # axis and sign
     change: float  # doublings of speed, within -1 and 1
+
+
+@dataclass
+class _Path:
+    steps: list[tuple[int, int]]  # axis and sign
+    moves: int = 0
+    tried: float = 0.0
+    gains: float = 0.0
+    changes: float = 0.0
+
+    def add(self, change: float, weight: float) -> None:
+        """A negative weight takes a move out again."""
+        self.moves += 1 if weight > 0 else -1
+        self.tried += weight
+        self.gains += weight * (change > _GAIN)
+        self.changes += weight * change
 
 
 class Gradient:
     def __init__(self, shape: Sequence[int]) -> None:
         self._shape = shape
-        self._moves: collections.deque[_Move] = collections.deque(maxlen=_HISTORY)
+        self._moves: collections.deque[_Move] = collections.deque()
+        self._paths: dict[tuple[Cell, Cell], _Path] = {}  # the moves, added up by origin and end
 
     def observe(self, child: Attempt, parent: Attempt) -> None:
         if parent.cell is None or child.cell is None or not (child.measurement.fitness and parent.measurement.fitness):
             return
         pairs = enumerate(zip(parent.cell, child.cell, strict=True))
         if steps := [(axis, 1 if b > a else -1) for axis, (a, b) in pairs if a != b]:
-            change = math.log2(speed(child) / speed(parent))
-            self._moves.appendleft(_Move(parent.cell, child.cell, steps, max(-1.0, min(change, 1.0))))
+            for path in self._paths.values():
+                path.tried, path.gains = path.tried * _RECENCY, path.gains * _RECENCY
+                path.changes *= _RECENCY
+            change = max(-1.0, min(math.log2(speed(child) / speed(parent)), 1.0))
+            self._moves.appendleft(_Move(parent.cell, child.cell, change))
+            self._paths.setdefault((parent.cell, child.cell), _Path(steps)).add(change, 1.0)
+            if len(self._moves) > _HISTORY:
+                origin, end, change = self._moves.pop()
+                self._paths[origin, end].add(change, -(_RECENCY**_HISTORY))
+                if not self._paths[origin, end].moves:
+                    del self._paths[origin, end]
 
     def at(self, cell: Cell, strengths: Mapping[Cell, float] | None) -> list[float]:
         """For each axis, 0.4 F + 0.4 R + 0.2 E, or 0 where that points out of the grid.
@@ -46,12 +73,12 @@ class Gradient:
         """
         tried: dict[tuple[int, int], float] = collections.defaultdict(float)
         gains, changes = tried.copy(), tried.copy()
-        for age, move in enumerate(self._moves):
-            weight = _RECENCY**age * _NEARNESS ** sum(abs(a - b) for a, b in zip(cell, move.origin, strict=True))
-            for step in move.steps:
-                tried[step] += weight
-                gains[step] += weight * (move.change > _GAIN)
-                changes[step] += weight * move.change
+        for (origin, _), path in self._paths.items():
+            nearness = _NEARNESS ** sum(map(abs, map(operator.sub, cell, origin)))
+            for step in path.steps:
+                tried[step] += nearness * path.tried
+                gains[step] += nearness * path.gains
+                changes[step] += nearness * path.changes
         slopes = []
         for axis, levels in enumerate(self._shape):
             up, down = (axis, 1), (axis, -1)

@@ -1,0 +1,84 @@
+"""A scripted LLM and a replayed device for campaigns of any length. Neither keeps what it is sent."""
+
+import collections
+import itertools
+import math
+import random
+import re
+import zlib
+
+from device_agents.languages import languages_in
+from tests.command import fenced
+from tests.forecast_trial import sure_of
+from tests.replayed_device import ReplayedDevice, kernel
+
+TINY = kernel(5)
+_WORDS = "tile unroll prefetch stream fuse split pack align hoist block rows columns lanes threads stores loads".split()
+_BODIES = (
+    "",
+    "\n#pragma omp parallel for\nfor (int k = 0; k < 2; k++) {}\n",
+    "\n#pragma omp parallel for schedule(dynamic)\nfor (int k = 0; k < 2; k++) {}\n",
+    "\n#pragma omp simd\nfor (int k = 0; k < 2; k++) {}\n",
+    " float scratch[64]; scratch[0] = 0;",
+)
+_SERIAL = re.compile(r"\bserial_(\d+)\b")
+
+
+def serial_of(text):
+    found = _SERIAL.search(text)
+    return found and int(found[1])
+
+
+def variant(source, serial):
+    """Its C++ is new, so that nothing which was learnt of another kernel can be used again."""
+    opening = re.search(r'extern "C"[^{;]*\{', source).end()
+    return f"{source[:opening]} int serial_{serial} = 0;{_BODIES[serial % len(_BODIES)]}{source[opening:]}"
+
+
+class Author:
+    """Answers every kind of prompt, and numbers each reply. A share of them, `mishaps`, is of no use or fails."""
+
+    def __init__(self, source=TINY, mishaps=0.0):
+        self._source, self._mishaps, self._serials = source, mishaps, itertools.count(1)
+        self.sent, self.prompt_sizes = 0, collections.deque(maxlen=500)
+
+    def __call__(self, operation, messages):
+        self.sent = serial = next(self._serials)
+        self.prompt_sizes.append(sum(len(message["content"]) for message in messages))
+        return f"{self._reply(operation, serial, random.Random(serial))}\n\nReply {serial}."
+
+    def _reply(self, operation, serial, rng):
+        def words():
+            return " ".join(rng.sample(_WORDS, 5))
+
+        if operation == "forecast":
+            return sure_of(rng.randrange(2, 6))
+        if operation == "guidance":
+            return f"Summary: another emphasis\nStrategies: First {words()}, and then {words()}."
+        if operation == "plans":
+            return "\n".join(f"Idea (1.{rng.randrange(1, 9)}x): {words()}" for _ in range(3))
+        source = variant(self._source, serial)
+        match rng.randrange(4) if rng.random() < self._mishaps else None:
+            case 0:
+                return "I would rather not."
+            case 1:
+                source = variant(self._source, max(serial - 7, 1)) + "# the same again\n"
+            case 2:
+                source += f"FAILS = '{rng.choice(['compile_error', 'wrong_result', 'crash', 'timeout'])}'\n"
+            case 3:
+                source += 'PARAMS = {"COST": 1}\nCHOICES = {"COST": [0, 1, 2]}\n'
+        return fenced(source).replace("a change", words(), 1)
+
+
+class SteadyDevice(ReplayedDevice):
+    """Later kernels tend to be faster, so that titles change hands from the first hour to the last."""
+
+    def __init__(self, folder, **options):
+        super().__init__(folder, **options)
+        self.jobs = collections.deque(maxlen=0)
+
+    def _ms(self, task, source, depth):
+        if not languages_in(source):
+            return super()._ms(task, source, depth)
+        luck = 1 + zlib.crc32(source.encode()) / 2**32
+        return 9 * luck / math.log(9 + (serial_of(source) or 0))
