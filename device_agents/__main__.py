@@ -10,11 +10,11 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from device_agents import transport
-from device_agents.daemon import options
+from device_agents.daemon import log, options
 from device_agents.daemon.hours import parse_hours
 from device_agents.records import Device, InfrastructureError, InputError
 from device_agents.tokens import read_token
@@ -26,11 +26,10 @@ _log = logging.getLogger("device_agents")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    stamp = "" if "JOURNAL_STREAM" in os.environ else "%(asctime)s "  # systemd adds its own
-    logging.basicConfig(format=f"{stamp}%(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    _log.setLevel(logging.INFO)
     try:
-        _serve(options.parser("python -m device_agents").parse_args(arguments))
+        flags = options.parser("python -m device_agents").parse_args(arguments)
+        log.start(flags.log)
+        _serve(flags)
     except (InputError, InfrastructureError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 3
@@ -49,11 +48,14 @@ def _serve(flags: argparse.Namespace) -> None:
     hours = None if flags.hours is None else parse_hours(flags.hours)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-    from device_agents.daemon import cache
+    from device_agents.daemon import cache, debris
     from device_agents.daemon.scratch import scratch_folder
+    from device_agents.daemon.space import Space
     from device_agents.daemon.station import Manners, WatchedStation
+    from device_agents.daemon.upgrades import Upgrades
     from device_agents.judge.opening import open_judges
     from device_agents.native.core import cache_folder
+    from device_agents.sandbox.role import silence
     from device_agents.service import Service
 
     with contextlib.ExitStack() as stack:
@@ -66,19 +68,33 @@ def _serve(flags: argparse.Namespace) -> None:
         _require_toolchains(languages, [judge.specification for judge in judges])
         manners = Manners(give_way=not (own or flags.no_give_way), hours=hours)
         cached = folder / "cache" if (folder / "cache").is_dir() else cache_folder()  # a judge's fallback
-        guard = functools.partial(cache.in_use, cached)
-        stations = [
-            stack.enter_context(contextlib.closing(WatchedStation(j, manners, languages, guard))) for j in judges
-        ]
+        debris.sweep(cached)
+        space, upgrades = Space(cached, folder), Upgrades(judges)
+
+        @contextlib.contextmanager
+        def guard() -> Iterator[None]:
+            with cache.in_use(cached), space.watching():
+                yield
+
+        def hindrance() -> str:
+            return space.shortage() or upgrades.pending()
+
+        stations = [WatchedStation(judge, manners, languages, guard, hindrance) for judge in judges]
+        for station in stations:
+            stack.callback(station.close)
         service = Service(stations, token)
         stops = _stops(own)  # until here a signal simply ends it, even if a driver hangs
         server = service.listen(flags.listen, identity)
+        if own:
+            silence(2)  # its coordinator reads only why it did not start
         print(f"listening on {flags.listen}", flush=True)
         if not own:
             _introduce(flags, {station.name: station.judge.specification for station in stations})
         if hours:
             _log.info("its hours are: %s", hours)
         threading.Thread(target=cache.keep_trimmed, args=(cached, flags.cache_gb * 2**30), daemon=True).start()
+        reopen = functools.partial(open_judges, folder, [each.name for each in stations], flags.threads, memory_limit)
+        threading.Thread(target=upgrades.follow, args=(service, stations, reopen), daemon=True).start()
         while not _stopped(stops, 1.0):
             pass
         for station in stations:

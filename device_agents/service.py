@@ -115,6 +115,10 @@ class Service:
         server.start()
         return server
 
+    def present_as_new(self) -> None:
+        """Have coordinators identify the devices again, as after a restart."""
+        self._instance = secrets.token_hex(8)
+
     @property
     def in_hand(self) -> int:
         """Calls for work whose answers have not yet been sent."""

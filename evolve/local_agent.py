@@ -1,13 +1,14 @@
 """The agent that a command starts for itself, on a private socket."""
 
 import asyncio
+import contextlib
 import os
 import secrets
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
+from device_agents.daemon.scratch import scratch_folder
 from device_agents.records import InfrastructureError, InputError
 from device_agents.sandbox.policy import clean_environment
 from device_agents.sandbox.role import python_command
@@ -27,14 +28,23 @@ class LocalAgent:
 
     def __init__(self, config: Config) -> None:
         short = len(os.fsencode(tempfile.gettempdir())) < _LONGEST_FOLDER and tempfile.gettempdir().isascii()
-        self._folder = Path(tempfile.mkdtemp(prefix="kernelfarm-", dir=None if short else "/tmp"))
+        with contextlib.ExitStack() as stack:
+            folder = Path(tempfile.mkdtemp(prefix="kernelfarm-", dir=None if short else "/tmp"))
+            self._folder = stack.enter_context(scratch_folder(folder))
+            try:
+                self._start(config, stack)
+            except OSError as error:
+                raise InfrastructureError(f"the local agent cannot start in {folder.parent}: {error}") from None
+            self._held = stack.pop_all()
+
+    def _start(self, config: Config, stack: contextlib.ExitStack) -> None:
         token, address = secrets.token_hex(32), f"unix:{self._folder}/socket"
         (self._folder / "token").write_text(token)
         flags = [f"--listen={address}", f"--token-file={self._folder}/token", f"--private-folder={self._folder}"]
         places = {
             name: os.environ[name] for name in ("HOME", "XDG_CACHE_HOME", "KERNELFARM_CACHE") if name in os.environ
         }
-        self._log = (self._folder / "log").open("w+", errors="replace")
+        self._log = stack.enter_context((self._folder / "log").open("w+", errors="replace"))
         self.process = subprocess.Popen(
             [*python_command("device_agents.__main__:run"), *flags, *agent_flags(config)],
             stdin=subprocess.PIPE,
@@ -61,7 +71,7 @@ class LocalAgent:
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
-        for stream in (self.process.stdin, self.process.stdout, self._log):
+        for stream in (self.process.stdin, self.process.stdout):
             if stream:
                 stream.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._held.close()

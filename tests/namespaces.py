@@ -233,3 +233,36 @@ class Network:
             if holder:
                 holder.communicate()
         shutil.rmtree(self._folder, ignore_errors=True)
+
+
+class SmallDisk:
+    """A context manager: a tmpfs at `folder`, for the commands that begin with `enter`. Others reach it as `path`."""
+
+    def __init__(self, folder, size_mb):
+        self.folder, self._size_mb = folder, size_mb
+
+    def __enter__(self):
+        self.folder.mkdir()
+        mount = f'mount --no-mtab -t tmpfs -o size={self._size_mb}m none "$0" && echo && exec cat'
+        try:
+            unshare = [_tool("unshare"), "--user", "--map-root-user", "--mount"]
+            self._holder = _hold([*unshare, "sh", "-c", mount, self.folder])
+            target = f"--target={self._holder.pid}"
+            self.enter = [_tool("nsenter"), target, "--preserve-credentials", "--user", "--mount", f"--wd={Path.cwd()}"]
+        except _Refused as error:
+            pytest.skip(f"no tmpfs can be mounted here: {error}")
+        self.path = Path(f"/proc/{self._holder.pid}/root{self.folder}")
+        return self
+
+    def __exit__(self, *exception):
+        self._holder.communicate()
+
+    @contextlib.contextmanager
+    def full(self):
+        with (self.path / "ballast").open("wb", buffering=0) as ballast, contextlib.suppress(OSError):
+            while True:
+                ballast.write(bytes(1 << 20))
+        try:
+            yield
+        finally:
+            (self.path / "ballast").unlink()

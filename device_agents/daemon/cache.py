@@ -17,8 +17,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from device_agents.daemon import debris, space
+
 _GRACE_S = {"binaries": 0, "inductor": 0, "headers": 3600, "exported": 3600}
 _KEPT_BINARIES = 500  # few are loaded twice, and those are loaded often
+_WORKING_SET = 1 << 30  # a full disk takes no more than this away, or each task would be built over and over
+_CONDEMNED = "inductor.damaged"
 _LOW_WATER = 0.8  # so that a full cache is not trimmed again at once
 _PATIENCE_S = 20.0
 _LOCKS = ("gate.lock", "work.lock")
@@ -69,7 +73,7 @@ def _entries(folder: Path) -> Iterator[_Entry]:
 def trim(folder: Path, limit_bytes: int, patience_s: float = _PATIENCE_S) -> int:
     """Remove what was least recently used: of the binaries always, and of the rest if the cache is over the limit.
 
-    Returns the bytes freed.
+    On a disk that is nearly full the limit is lower. Returns the bytes freed.
     """
     weighed = sorted(((*entry.weigh(), entry) for entry in _entries(folder)), key=lambda each: each[0])
     total, freed = sum(size for _, size, _ in weighed), 0
@@ -77,18 +81,17 @@ def trim(folder: Path, limit_bytes: int, patience_s: float = _PATIENCE_S) -> int
         with contextlib.suppress(OSError):
             entry.remove()
             freed += size
-    if total - freed <= limit_bytes:
+    limit = min(limit_bytes, max(_WORKING_SET, total - freed + space.free_bytes(folder) - 2 * space.CACHE_RESERVE))
+    if total - freed <= limit:
         return freed
     with contextlib.ExitStack() as locks:
         alone: bool | None = None
         for used, size, entry in weighed:
-            if total - freed <= _LOW_WATER * limit_bytes:
+            if total - freed <= _LOW_WATER * limit:
                 break
             if entry.part == "inductor":
                 if alone is None:
-                    alone = all(
-                        locks.enter_context(_locked(folder, name, fcntl.LOCK_EX, patience_s)) for name in _LOCKS
-                    )
+                    alone = locks.enter_context(_alone(folder, patience_s))
                 if not alone:
                     continue
             if entry.weigh()[0] != used or time.time() - used < _GRACE_S[entry.part]:
@@ -99,6 +102,29 @@ def trim(folder: Path, limit_bytes: int, patience_s: float = _PATIENCE_S) -> int
                 if entry.part == "inductor" and entry.paths[0].parent != folder / "inductor":
                     entry.paths[0].parent.rmdir()
     return freed
+
+
+def condemn(folder: Path) -> None:
+    """Something among Inductor's files is damaged, so they are all to go."""
+    with contextlib.suppress(OSError):
+        (folder / _CONDEMNED).touch()
+
+
+def mend(folder: Path, patience_s: float = _PATIENCE_S) -> None:
+    """Remove what is damaged or abandoned."""
+    debris.sweep(folder)
+    if (folder / _CONDEMNED).exists():
+        with _alone(folder, patience_s) as alone, contextlib.suppress(OSError):
+            if alone:
+                _Entry("inductor", tuple((folder / "inductor").glob("*"))).remove()
+                (folder / _CONDEMNED).unlink()
+
+
+@contextlib.contextmanager
+def _alone(folder: Path, patience_s: float) -> Iterator[bool]:
+    """Gives whether all agents' work has made way in time."""
+    with contextlib.ExitStack() as locks:
+        yield all(locks.enter_context(_locked(folder, name, fcntl.LOCK_EX, patience_s)) for name in _LOCKS)
 
 
 @contextlib.contextmanager
@@ -134,6 +160,7 @@ def keep_trimmed(folder: Path, limit_bytes: int) -> None:
     while True:
         started = time.monotonic()
         try:
+            mend(folder)
             if freed := trim(folder, limit_bytes):
                 _log.info("removed %.0f MB from the cache in %s", freed / 2**20, folder)
         except OSError as error:

@@ -61,6 +61,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--hours": _flag("WHEN", str, 'Work only then, in local time: "Mon-Fri 19:00-07:00, Sat, Sun".'),
     "--no-give-way": {"action": "store_true", "help": "Go on while others use the card, and disturb the timings."},
     "--cache-gb": _flag("GB", _positive(float), "The disk cache's bound. By default, 10.", default=10),
+    "--log": _flag("F", Path, "Log there, not to standard error. It is rotated at 10 MB."),
     "--drain-seconds": _flag("S", _positive(float), "For work in hand, after SIGTERM. By default, 600.", default=600),
 }  # fmt: skip
 """Each with its keywords for argparse."""

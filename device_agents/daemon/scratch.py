@@ -18,7 +18,7 @@ def scratch_folder(given: Path | None = None) -> Iterator[Path]:
     held = os.open(folder, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):  # with no lock there is no mark, and others leave the folder alone
-            fcntl.flock(held, fcntl.LOCK_EX)
+            fcntl.flock(held, fcntl.LOCK_SH)  # a coordinator holds its own agent's too
             (folder / _MARK).touch()
         for other in folder.parent.glob(f"{_PREFIX}*"):
             with contextlib.suppress(OSError):

@@ -107,7 +107,10 @@ class Manners:
 
 
 class WatchedStation(Station):
-    """It gives way to neighbours, keeps hours, and rests while its device is faulty. `guard` encloses all its work."""
+    """It gives way to neighbours, keeps hours, and rests while its device is faulty.
+
+    `guard` encloses all its work. `hindrance` says why the whole agent cannot work, if so.
+    """
 
     def __init__(
         self,
@@ -115,9 +118,10 @@ class WatchedStation(Station):
         manners: Manners,
         languages: Collection[str] = (),
         guard: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+        hindrance: Callable[[], str] = str,
     ) -> None:
-        super().__init__(judge, lambda: self._ceded or one_plain_line(judge.fault), languages)
-        self._manners, self._guard = manners, guard
+        super().__init__(judge, lambda: self._ceded or one_plain_line(self.judge.fault), languages)
+        self._manners, self._guard, self._hindrance = manners, guard, hindrance
         device = judge.specification
         self.name = "cpu" if device.backend == "cpu" else f"{device.backend}:{device.index}"
         self._ceded = self._neighbour = self._told = self._trouble = ""
@@ -125,11 +129,18 @@ class WatchedStation(Station):
         self._looked_at = self._quiet_until = self._retry_at = self._retry_s = 0.0
         self._last_used: float | None = time.monotonic()  # None once our processes have left the device
         self._stopped = threading.Event()
-        self._look()
+        self.look()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def close(self) -> None:
+        """With its judge, which may not be the one that it was given."""
         self._stopped.set()
+        self.judge.close()
+
+    def replace_judge(self, judge: "Judge") -> "Judge":
+        """Only while it has no work. Returns the old one."""
+        old, self.judge, self._measured = self.judge, judge, None
+        return old
 
     def device(self) -> Device:
         try:
@@ -143,12 +154,12 @@ class WatchedStation(Station):
         """A neighbour may be why work failed as well as why it was slow, so errors are dropped too."""
         with self._guard():
             try:
-                self._look()
+                self.look()
                 if not ticket.dropped:
                     yield
-                    self._look()
+                    self.look()
             except Exception:
-                self._look()
+                self.look()
                 if not ticket.dropped:
                     raise
             finally:
@@ -156,7 +167,7 @@ class WatchedStation(Station):
         if ticket.dropped:
             raise Away(ticket.dropped)
 
-    def _look(self) -> None:
+    def look(self) -> None:
         """See whether the device is ours to use, and drop the work in hand if it is not."""
         asked_at = time.monotonic()
         with self._looking:
@@ -164,6 +175,7 @@ class WatchedStation(Station):
                 return
             started = time.monotonic()
             closed = self._manners.hours.closed() if self._manners.hours else ""
+            closed = one_plain_line(self._hindrance()) or closed
             if self._manners.give_way and not closed and (others := self.judge.neighbours()):
                 if not self._ceded or self._ceded != self._neighbour:
                     self._neighbour = one_plain_line(f"giving way to {', '.join(others)}")
@@ -182,7 +194,7 @@ class WatchedStation(Station):
         while not self._stopped.wait(self._manners.look_every_s):
             try:
                 if self._tickets or time.monotonic() > self._looked_at + 5 * self._manners.look_every_s:
-                    self._look()
+                    self.look()
                 self._tend()
             except Exception as error:  # whatever a driver's tool does, the watch goes on
                 if str(error) != self._trouble:

@@ -34,7 +34,7 @@ class Backend(Protocol):
     # In a child.
 
     def discover(self) -> tuple[Device, str]:
-        """The specification, and an identity that is the same in every process on this machine."""
+        """The specification, with its driver as `software`, and an identity that is the same in every process here."""
 
     def prepare(self, allow_tf32: bool) -> None:
         """Bring a new process to the state in which kernels are checked and timed."""

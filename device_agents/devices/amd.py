@@ -82,7 +82,9 @@ def discover() -> tuple[Device, str]:
     name, cores = found.name or "AMD GPU", found.multi_processor_count
     kind = f"{name}, {isa}, {cores} multiprocessors"  # partitions of a card, and many Radeons, share a name
     identity = _address(found.pci_domain_id, found.pci_bus_id, found.pci_device_id)
-    return Device(kind, name, NAME, isa, cores, found.total_memory, details), identity
+    # The driver that comes with Linux has no version of its own.
+    software = {"AMD driver": card.text("sys/module/amdgpu/version") or f"Linux {os.uname().release}"}
+    return Device(kind, name, NAME, isa, cores, found.total_memory, details, software=software), identity
 
 
 def before_timing(inputs: list[Any]) -> None:

@@ -106,7 +106,8 @@ def discover() -> tuple[Device, str]:
         details["shared memory per block"] = f"{shared >> 10} KiB"
     cores = found.gpu_subslice_count
     kind = f"{found.name}, {isa}, {cores} Xe-cores"  # a tile has its whole card's name
-    device = Device(kind, found.name, NAME, isa, cores, found.total_memory, details)
+    software = {"Intel driver": str(found.driver_version)}
+    device = Device(kind, found.name, NAME, isa, cores, found.total_memory, details, software=software)
     return device, _addresses(str(found.uuid), found.device_id)
 
 

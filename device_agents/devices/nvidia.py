@@ -1,5 +1,6 @@
 """An NVIDIA card, through `torch.cuda`."""
 
+import contextlib
 import re
 import shutil
 import subprocess
@@ -72,9 +73,21 @@ def discover() -> tuple[Device, str]:
     if shared := getattr(found, "shared_memory_per_block_optin", 0):
         details["shared memory per block"] = f"{shared >> 10} KiB"
     isa, cores = f"sm_{found.major}{found.minor}", found.multi_processor_count
-    return Device(
-        f"{found.name}, {isa}", found.name, NAME, isa, cores, found.total_memory, details
-    ), f"GPU-{found.uuid}"
+    kind, identity = f"{found.name}, {isa}", f"GPU-{found.uuid}"
+    software = _software(identity)
+    return Device(kind, found.name, NAME, isa, cores, found.total_memory, details, software=software), identity
+
+
+def _software(identity: str) -> dict[str, str]:
+    """WSL has no driver of its own, so there the tool is asked. cuDNN is installed apart from PyTorch."""
+    import torch
+
+    loaded = re.findall(r"^NVRM version:.*? (\d+\.[\d.]+) ", card.text("proc/driver/nvidia/version"))
+    driver = loaded or [row[0] for row in _query("--query-gpu=uuid,driver_version", identity) if row]
+    software = {"NVIDIA driver": driver[0]} if driver else {}
+    with contextlib.suppress(RuntimeError):  # it is not the one that PyTorch was built for
+        software |= {"cuDNN": str(version)} if (version := torch.backends.cudnn.version()) else {}
+    return software
 
 
 def prepare(allow_tf32: bool) -> None:

@@ -107,7 +107,7 @@ class Bench:
     ) -> Contestant:
         """Start a new worker. Raises `Finding` if the candidate does not load."""
         limits = runtimes.needs(source, self.workshop.backend.NAME) | limits
-        child = self.workshop.spawn("worker", self.memory_cap, trusted, **limits)
+        child = self.workshop.spawn("worker", self.memory_cap, **{"shares_cache": trusted} | limits)
         contestant = Contestant(self.workshop, source, child, next(self._keys), allowance, trusted)
         child.on_request = functools.partial(self._build_for, contestant)
         # The seals keep a worker from shrinking the arena under the referee.
@@ -172,19 +172,35 @@ class Bench:
             return known
 
     def _start_baseline(self, name: str) -> Contestant | str:
-        contestant = None
         try:
-            contestant = self.load(baseline_source(self.task, name), Allowance(TRUSTED_TIMEOUT_S), trusted=True)
-            self.warm_up(contestant)
-            contestant.child.shared = True
+            try:
+                return self._load_baseline(name, shares_cache=True)
+            except Finding as finding:
+                if name == "eager" or finding.reason is Reason.OUT_OF_MEMORY:
+                    raise
+            # A torn file in Inductor's cache must not pass for a task that does not compile.
+            contestant = self._load_baseline(name, shares_cache=False)
+            self.workshop.condemn_inductor_cache()
             return contestant
         except Finding as finding:
-            if contestant:
-                self.dismiss(contestant)
             if name == "eager" or finding.reason in (Reason.CRASH, Reason.OUT_OF_MEMORY):
                 raise InfrastructureError(f"the {LABELS[name]} baseline failed: {finding}") from None
             self.referee("look_at_canary")  # a sick card must not pass for a task that does not compile
             return finding.message.partition("\n")[0][:300]
+
+    def _load_baseline(self, name: str, shares_cache: bool) -> Contestant:
+        source, contestant = baseline_source(self.task, name), None
+        try:
+            contestant = self.load(source, Allowance(TRUSTED_TIMEOUT_S), trusted=True, shares_cache=shares_cache)
+            self.warm_up(contestant)
+        except BaseException as error:
+            if contestant:
+                self.dismiss(contestant)
+            if isinstance(error, Finding):
+                self.workshop.require_room(error)
+            raise
+        contestant.child.shared = True
+        return contestant
 
     @contextlib.contextmanager
     def borrow(self, source: str, allowance: Allowance, fresh: bool = False) -> Iterator[Contestant]:

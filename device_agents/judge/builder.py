@@ -1,6 +1,7 @@
 """Serve candidates' builds from a cache that only the sandboxed compiler fills and no candidate can see."""
 
 import contextlib
+import errno
 import json
 import os
 import re
@@ -10,6 +11,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from device_agents.daemon import space
 from device_agents.languages import LANGUAGES
 from device_agents.native import COMPILERS, core
 from device_agents.records import InfrastructureError
@@ -19,6 +21,8 @@ from device_agents.sandbox.wire import Message
 
 _COMPILER_MEMORY = 6 << 30
 _KEPT_HEADERS = 6
+_ROOM_FOR_A_HEADER = 4 * space.CACHE_RESERVE
+_SIZES = "sizes.json"
 _ERROR = re.compile(r"\b[Ee]rror:|undefined (symbol|reference)|\bld: (?!warning)")
 
 
@@ -32,6 +36,13 @@ def first_errors(output: str, limit: int = 2500) -> str:
     return "\n".join(own + chosen)[:limit] if chosen else output[-limit:]
 
 
+def require_room(printed: str, folder: Path) -> None:
+    """Raise OSError if `printed` tells of a full disk. No candidate may have had a say in it."""
+    for number in (errno.ENOSPC, errno.EDQUOT):
+        if os.strerror(number).lower() in printed.lower():
+            raise OSError(number, os.strerror(number), str(folder))
+
+
 class Builder:
     """`cache.trim` keeps its folder within bounds."""
 
@@ -41,6 +52,7 @@ class Builder:
             path.mkdir(parents=True, exist_ok=True)
         self._header_locks = {kind: threading.Lock() for kind in (("cpp", False), ("cpp", True), ("sycl", False))}
         self._identities: dict[str, str] = {}
+        self._drafts: set[Path] = set()
 
     def serve(self, request: Message, allowance: Allowance) -> Message:
         """Answer a worker's request, which may hold anything, with a binary and the facts about it, or an error."""
@@ -74,11 +86,17 @@ class Builder:
             self._identities[language] = identity
         return self._identities[language]
 
-    def precompiled(self, torch_headers: bool, language: str = "cpp") -> Path:
-        """The prelude, as a header with its precompiled form beside it. Built once, at no candidate's expense."""
-        folder = self._headers / core.cache_key(self._identity(language), torch_headers)
+    def precompiled(self, torch_headers: bool, language: str = "cpp") -> Path | None:
+        """The prelude, as a header with its precompiled form beside it. Built once, at no candidate's expense.
+
+        None while the disk has no room to spare for it.
+        """
+        folder = self._headers / core.cache_key(self._identity(language), torch_headers, _SIZES)
         with self._header_locks[language, torch_headers]:
-            if not folder.exists():
+            if not _is_whole(folder):
+                shutil.rmtree(folder, ignore_errors=True)
+                if space.free_bytes(folder) < _ROOM_FOR_A_HEADER:
+                    return None
                 self._precompile(folder, language, torch_headers)
                 for stale in sorted(self._headers.iterdir(), key=_last_used)[:-_KEPT_HEADERS]:
                     shutil.rmtree(stale, ignore_errors=True)
@@ -88,14 +106,26 @@ class Builder:
     def _precompile(self, folder: Path, language: str, torch_headers: bool) -> None:
         self._headers.mkdir(parents=True, exist_ok=True)
         draft = Path(tempfile.mkdtemp(dir=self._headers, prefix="draft-"))
+        self._drafts.add(draft)
         try:
             arguments = {"language": language, "header": str(draft / "prelude.h"), "torch_headers": torch_headers}
-            self._call("precompile", Allowance(600), {"writable": (str(draft),)}, **arguments)
+            require_room(self._call("precompile", Allowance(600), {"writable": (str(draft),)}, **arguments), draft)
+            (draft / _SIZES).write_text(json.dumps({path.name: path.stat().st_size for path in draft.iterdir()}))
+            for path in draft.iterdir():
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
             with contextlib.suppress(OSError):  # another agent was first
                 draft.rename(folder)
         except Finding as finding:
+            require_room(finding.message, draft)
             raise InfrastructureError(f"the compiler failed on its own headers: {finding}") from None
         finally:
+            shutil.rmtree(draft, ignore_errors=True)
+            self._drafts.discard(draft)
+
+    def close(self) -> None:
+        """An agent ends without waiting for its threads to tidy up."""
+        for draft in self._drafts.copy():
             shutil.rmtree(draft, ignore_errors=True)
 
     def _call(self, name: str, allowance: Allowance, access: dict[str, Any], **arguments: Any) -> Any:
@@ -104,11 +134,25 @@ class Builder:
             return child.call(name, allowance, **arguments)
 
     def _store(self, path: Path, content: bytes) -> None:
-        with tempfile.NamedTemporaryFile(dir=self._binaries, delete=False) as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(file.name, path)
+        self._binaries.mkdir(parents=True, exist_ok=True)  # someone may have cleared the cache
+        descriptor, draft = tempfile.mkstemp(dir=self._binaries)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(descriptor)
+            os.replace(draft, path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+
+
+def _is_whole(folder: Path) -> bool:
+    """A compiler blames the source for a torn header."""
+    try:
+        sizes = json.loads((folder / _SIZES).read_bytes())
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError):
+        return False
 
 
 def _last_used(path: Path) -> float:

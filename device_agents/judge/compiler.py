@@ -40,20 +40,26 @@ class Compiler:
             return {"missing": str(error)}
         return {"binary": base64.b64encode(binary).decode(), "facts": facts}
 
-    def precompile(self, language: str, header: str, torch_headers: bool) -> None:
-        """Write the prelude to `header`, and its precompiled form beside it. If that fails, builds do without."""
+    def precompile(self, language: str, header: str, torch_headers: bool) -> str:
+        """Write the prelude to `header`, and its precompiled form beside it. If that fails, builds do without.
+
+        Returns what the compiler printed.
+        """
         if language == "sycl":
             return _precompile_sycl(header)
         Path(header).write_text(cpp.recipe(torch_headers)[0])
         command = [cpp.compiler() or "g++", *cpp.recipe(torch_headers)[1], *remarks.LINES, "-x", "c++-header", header]
-        if subprocess.run([*command, "-o", f"{header}.gch"], capture_output=True, check=False).returncode:
+        done = subprocess.run([*command, "-o", f"{header}.gch"], capture_output=True, check=False)
+        if done.returncode:
             Path(f"{header}.gch").unlink(missing_ok=True)
+        return done.stderr.decode(errors="replace")[-4000:]
 
 
-def _precompile_sycl(header: str) -> None:
+def _precompile_sycl(header: str) -> str:
     """icpx plans one for the device and one for the host, but fails to bundle them. So its two steps are run here."""
     command = [icpx.compiler() or "icpx", *icpx.FLAGS, "-fpch-instantiate-templates", "-x", "c++-header", "-c", "-###"]
     plan = subprocess.run([*command, "/dev/null", "-o", "unit.pch"], capture_output=True, text=True, check=False).stderr
+    printed = b""
     for step in (shlex.split(line) for line in plan.splitlines() if '"-emit-pch"' in line):
         kept, words = [], iter(step[:-1])
         for word in words:
@@ -63,4 +69,5 @@ def _precompile_sycl(header: str) -> None:
                 kept.append(word)
         # Text that is read from a pipe is kept in the result, which can then be moved.
         kept += ["-", "-o", f"{header}.{'device' if '-fsycl-is-device' in step else 'host'}"]
-        subprocess.run(kept, input=icpx.PRELUDE.encode(), capture_output=True, check=False)
+        printed += subprocess.run(kept, input=icpx.PRELUDE.encode(), capture_output=True, check=False).stderr
+    return printed.decode(errors="replace")[-4000:]

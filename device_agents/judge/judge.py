@@ -71,6 +71,11 @@ class Judge:
         """`device()` without the measured rates. Touches no device."""
         return self._workshop.device
 
+    @property
+    def software_files(self) -> list[str]:
+        """Once one of these has changed, this judge is out of date."""
+        return list(self._workshop.software_files)
+
     def device(self) -> Device:
         """Its bandwidth and peak are measured on the first call."""
         with self._measuring:
@@ -253,6 +258,7 @@ class Judge:
     def close(self) -> None:
         self._benches.close()
         self._workshop.nursery.close()
+        self._workshop.builder.close()
 
 
 def _rejection(finding: Finding, depth: Depth) -> Measurement:

@@ -1,11 +1,7 @@
 """A short-lived child that surveys the device, or draws seeds for a task from TorchInductor."""
 
 import dataclasses
-import importlib.metadata
-import os
-import shutil
 import socket
-import sysconfig
 import time
 from collections.abc import Callable
 from resource import RUSAGE_SELF, getrusage
@@ -14,11 +10,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from device_agents.devices import BACKENDS, Backend
-from device_agents.judge import canary, taskfile
-from device_agents.languages import LANGUAGES
-from device_agents.native import COMPILERS
-from device_agents.records import Toolchain
+from device_agents.devices import BACKENDS
+from device_agents.judge import canary, software, taskfile
 from device_agents.sandbox import role
 
 
@@ -27,26 +20,10 @@ def serve(channel: socket.socket) -> None:
     role.answer_calls(channel, Scout())
 
 
-def _toolchains(device: Backend) -> tuple[Toolchain, ...]:
-    versions = {name: compiler.version() for name, compiler in COMPILERS.items()}
-    remedies = {name: language.remedy for name, language in LANGUAGES.items()}
-    for name in importlib.metadata.packages_distributions().get("triton", [])[:1]:
-        versions["triton"] = f"Triton {importlib.metadata.version(name)}"
-    if versions.get("triton") and not device.HOST_MEMORY and not _can_build_extensions():
-        # Triton builds its launcher at the first launch, and the failure would read as the candidate's.
-        versions["triton"], remedies["triton"] = None, "sudo apt-get install g++ python3-dev, which Triton needs"
-    return tuple(Toolchain(name, versions.get(name), remedy) for name, remedy in remedies.items())
-
-
-def _can_build_extensions() -> bool:
-    compilers = (os.environ.get("CC", "gcc"), "clang", "icpx")
-    return any(map(shutil.which, compilers)) and os.path.exists(f"{sysconfig.get_path('include')}/Python.h")
-
-
 class Scout:
-    def discover(self, backend: str) -> tuple[dict[str, Any], str]:
+    def discover(self, backend: str) -> tuple[dict[str, Any], str, list[str]]:
         device, identity = BACKENDS[backend].discover()
-        return dataclasses.asdict(dataclasses.replace(device, toolchains=_toolchains(BACKENDS[backend]))), identity
+        return dataclasses.asdict(software.with_software(device, BACKENDS[backend])), identity, software.files()
 
     def health(self, backend: str) -> None:
         BACKENDS[backend].prepare(allow_tf32=False)

@@ -11,8 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from device_agents.daemon import cache
 from device_agents.devices import Backend, tenants
-from device_agents.judge.builder import Builder
+from device_agents.judge.builder import Builder, require_room
 from device_agents.judge.gate import Gate
 from device_agents.native import core
 from device_agents.records import Device, InfrastructureError, from_plain
@@ -49,7 +50,7 @@ class Workshop:
         self.builder = Builder(self.nursery, self._cache)
         self._gate, self._identity, self._command = Gate(), "", list[str]()
         try:
-            found, self._identity, gaps = self._discover()
+            found, self._identity, self.software_files, gaps = self._discover()
         except BaseException:
             self.nursery.close()
             raise
@@ -72,12 +73,13 @@ class Workshop:
                 f'the "{self.backend.NAME}" card does not start in the sandbox: {cause}. To go without it, choose "cpu"'
             ) from None
 
-    def spawn(self, role: str, memory_bytes: int, trusted: bool = False, **limits: Any) -> Child:
-        """A `trusted` child runs the task but no candidate, and may keep Inductor's work for the next one."""
-        if trusted:
-            cache = str(self._cache / "inductor")
-            environment = limits.get("environment", {}) | {"TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache}
-            limits |= {"writable": (cache,), "environment": environment}
+    def spawn(self, role: str, memory_bytes: int, shares_cache: bool = False, **limits: Any) -> Child:
+        """Only a child that runs the task and no candidate may share Inductor's work with the next one."""
+        if shares_cache:
+            (self._cache / "inductor").mkdir(parents=True, exist_ok=True)  # someone may have cleared the cache
+            shared = str(self._cache / "inductor")
+            environment = limits.get("environment", {}) | {"TORCHINDUCTOR_CACHE_DIR": shared, "TMPDIR": shared}
+            limits |= {"writable": (shared,), "environment": environment}
         limits.setdefault("limit_address_space", self.backend.HOST_MEMORY)
         limits.setdefault("command", self._command)
         limits["readable"] = (*limits.get("readable", ()), *self.backend.READABLE)
@@ -89,12 +91,21 @@ class Workshop:
 
     def scout(self, call: str, timeout_s: float = TRUSTED_TIMEOUT_S, **arguments: Any) -> Any:
         """Ask a new scout. Raises InfrastructureError if it fails."""
-        with self.using(), contextlib.closing(self.spawn("scout", procfs.available_memory(), trusted=True)) as scout:
+        memory_bytes = procfs.available_memory()
+        with self.using(), contextlib.closing(self.spawn("scout", memory_bytes, shares_cache=True)) as scout:
             try:
                 answer = scout.call(call, Allowance(timeout_s), backend=self.backend.NAME, **arguments)
             except Finding as finding:
+                self.require_room(finding)
                 raise InfrastructureError(finding.message) from None
             return [*answer, scout.gaps] if call == "discover" else answer
+
+    def require_room(self, finding: Finding) -> None:
+        """Raise OSError if a child says that the disk was full. Never for one that ran a candidate."""
+        require_room(finding.message, self._cache)
+
+    def condemn_inductor_cache(self) -> None:
+        cache.condemn(self._cache)
 
     def using(self) -> contextlib.AbstractContextManager[None]:
         """Around each call to a child that may put work on the device."""

@@ -26,6 +26,9 @@ class Compiler(Protocol):
     def folders(self) -> list[str]:
         """Where the toolchain and its runtime are installed, for the sandbox to let them be read. Loads nothing."""
 
+    def files(self) -> list[str | Path | None]:
+        """Its programs and libraries, of which an upgrade replaces at least one. None stands for a missing one."""
+
     def identity(self) -> str:
         """All that decides a build beside its order."""
 

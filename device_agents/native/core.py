@@ -1,5 +1,6 @@
 """What the loaders share: the build cache, and the hooks through which the judge builds for them and watches them."""
 
+import atexit
 import collections
 import contextlib
 import hashlib
@@ -73,7 +74,19 @@ def _own_folder() -> Path:
     folder = cache_folder() / "exported"
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-    return folder if os.access(folder, os.W_OK) else Path(tempfile.mkdtemp(prefix="kernelfarm-"))
+    if not os.access(folder, os.W_OK):
+        folder = Path(tempfile.mkdtemp(prefix="kernelfarm-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def _cached(folder: Path, name: str) -> dict[str, Any] | None:
+    """The facts, if they and the binary are there and whole."""
+    with contextlib.suppress(OSError, ValueError):
+        size, facts = json.loads((folder / f"{name}.json").read_bytes())
+        if (folder / f"{name}.so").stat().st_size == size:
+            return dict(facts)
+    return None
 
 
 def build(
@@ -82,17 +95,19 @@ def build(
     """The path of the binary and the compiler's facts, from the cache if it can be. Raises CompileError."""
     if builders:
         return builders[-1](language, order)
-    name = cache_key(language, identity(), order)
+    name = cache_key(language, identity(), order, "sized")
     folder = cache_folder() / "exported"
-    folder = folder if os.path.exists(folder / f"{name}.so") else _own_folder()
-    binary, facts = folder / f"{name}.so", folder / f"{name}.json"
-    if not (binary.exists() and facts.exists()):
+    if (facts := _cached(folder, name)) is None:
+        folder = _own_folder()
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            data, said = compile(order, Path(scratch))
-            for target, content in ((facts, json.dumps(said).encode()), (binary, data)):
-                Path(scratch, "result").write_bytes(content)
-                os.replace(Path(scratch, "result"), target)
+            data, facts = compile(order, Path(scratch))
+            for suffix, content in ((".so", data), (".json", json.dumps([len(data), facts]).encode())):
+                with open(Path(scratch, "result"), "wb") as file:
+                    file.write(content)
+                    file.flush()
+                    os.fsync(file.fileno())
+                os.replace(file.name, folder / f"{name}{suffix}")
     with contextlib.suppress(OSError):  # the cache is trimmed by age
-        os.utime(binary)
-        os.utime(facts)
-    return str(binary), json.loads(facts.read_text())
+        os.utime(folder / f"{name}.so")
+        os.utime(folder / f"{name}.json")
+    return str(folder / f"{name}.so"), facts

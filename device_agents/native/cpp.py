@@ -114,6 +114,14 @@ def folders() -> list[str]:
     return []
 
 
+def files() -> list[str | Path | None]:
+    if (path := compiler()) is None:
+        return []
+    asked = ([path, f"-print-prog-name={name}"] for name in ("cc1plus", "as", "ld"))
+    named = (subprocess.run(each, capture_output=True, text=True, check=False).stdout.strip() for each in asked)
+    return [path, *map(shutil.which, named)]
+
+
 @functools.cache
 def _toolchain_identity() -> str:
     return f"{version()}{sorted(cpu_features())}{(_torch_folder() / 'version.py').read_text()}"

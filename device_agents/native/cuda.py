@@ -153,6 +153,10 @@ def folders() -> list[str]:
     return [str(library.resolve().parent), *_includes(library)] if library else []
 
 
+def files() -> list[str | Path | None]:
+    return [_library()]
+
+
 def identity() -> str:
     return rtc.identity(_library(), folders())
 

@@ -112,6 +112,10 @@ def folders() -> list[str]:
     return [str(library.parent)] if library else []
 
 
+def files() -> list[str | Path | None]:
+    return [_library()]
+
+
 def identity() -> str:
     return rtc.identity(_library())
 

@@ -50,6 +50,10 @@ def folders() -> list[str]:
     return [str(_prefix() / part) for part in parts] if compiler() else []
 
 
+def files() -> list[str | Path | None]:
+    return [compiler()]
+
+
 def identity() -> str:
     return f"{version()}{_prefix()}{PRELUDE}{FLAGS}{ocloc.identity()}"
 

@@ -147,6 +147,10 @@ def folders() -> list[str]:
     return [*map(str, icd.vendor_folders()), *(str(home) for home in homes if "lib" in home.parts[-3:])]
 
 
+def files() -> list[str | Path | None]:
+    return [ocloc.program()]
+
+
 def identity() -> str:
     """An order names its own runtime."""
     return f"OpenCL, {ocloc.identity()}"

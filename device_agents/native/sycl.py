@@ -75,7 +75,7 @@ _SIGNATURE = re.compile(
 )
 _Watcher = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 2, ctypes.c_uint, ctypes.POINTER(ctypes.c_size_t))
 
-version, folders, identity, compile = icpx.version, icpx.folders, icpx.identity, icpx.compile
+version, folders, files, identity, compile = icpx.version, icpx.folders, icpx.files, icpx.identity, icpx.compile
 
 
 def load_sycl(source: str, defines: Mapping[str, Any] | None = None, flags: Sequence[str] = ()) -> Any:

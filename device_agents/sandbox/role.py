@@ -76,6 +76,12 @@ def python_command(entry: str) -> list[str]:
     return [sys.executable, "-P", "-c", script]
 
 
+def silence(*descriptors: int) -> None:
+    with open(os.devnull, "wb") as nowhere:
+        for descriptor in descriptors:
+            os.dup2(nowhere.fileno(), descriptor)
+
+
 def _site_paths() -> list[str]:
     return [path for path in sys.path if Path(path).name in ("site-packages", "dist-packages")]
 

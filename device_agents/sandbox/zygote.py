@@ -20,6 +20,7 @@ from typing import NoReturn
 from device_agents.records import from_plain
 from device_agents.sandbox import linux, wire
 from device_agents.sandbox.policy import Policy, confine, installed_software, noting
+from device_agents.sandbox.role import silence
 
 
 def main() -> None:
@@ -29,6 +30,7 @@ def main() -> None:
         importlib.import_module(module)
     software = installed_software()
     gc.freeze()
+    silence(1, 2)  # only a failure to start is ever read
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with contextlib.suppress(EOFError, ConnectionError):
         wire.send(channel, {})

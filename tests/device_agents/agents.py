@@ -26,6 +26,7 @@ class MockJudge:
         self.specification = Device("mock", "Mock card", "cuda", "sm_90", 1, 1, toolchains=tools)
         self.others, self.fault, self.cure = [], "", False
         self.jobs, self.checks, self.measured, self.released = [], [], 0, 0
+        self.software_files = []
         self.go = threading.Event()
         self.go.set()
 

@@ -2,8 +2,9 @@ import os
 import threading
 import time
 
-from device_agents.daemon.cache import in_use, trim
+from device_agents.daemon.cache import condemn, in_use, mend, trim
 from tests.command import wait_until
+from tests.namespaces import SmallDisk
 
 MB = 1 << 20
 
@@ -76,3 +77,42 @@ def test_links_are_not_followed_and_a_missing_cache_is_no_fault(tmp_path):
     assert left(tmp_path) == {"mine/thesis"}
     with in_use(tmp_path / "absent"):
         assert trim(tmp_path / "absent", 1) == 0
+
+
+def test_only_the_latest_binaries_are_kept_however_small_the_cache(tmp_path):
+    (tmp_path / "binaries").mkdir()
+    for number in range(600):
+        (path := tmp_path / f"binaries/{number}.json").touch()
+        os.utime(path, (number, number))
+    os.utime(tmp_path / "binaries/0.json")
+    trim(tmp_path, 1 << 40)
+    assert left(tmp_path) == {f"binaries/{number}.json" for number in (0, *range(101, 600))}
+
+
+def test_on_a_full_disk_it_gives_up_all_but_a_working_set(tmp_path, monkeypatch):
+    monkeypatch.setattr("device_agents.daemon.cache._WORKING_SET", 3 * MB)
+    with SmallDisk(tmp_path / "disk", 8) as disk:
+        put(disk.path, {f"inductor/{hours}/kernel.so": hours for hours in range(1, 7)})
+        trim(disk.path, 1 << 40)
+        assert left(disk.path) == {"inductor/1/kernel.so", "inductor/2/kernel.so"}
+
+
+def test_drafts_that_killed_processes_left_are_swept(tmp_path):
+    left_behind = ["headers/draft-a/prelude.h.gch", "headers/removed-b/x", "binaries/tmpc", "inductor/ccD3fg5H.s"]
+    kept = {"headers/draft-e/prelude.h": 0.1, "inductor/cc/kernel.cpp": 99, "binaries/f.json": 99, "mine/tmp": 99}
+    put(tmp_path, dict.fromkeys(left_behind, 2) | kept)
+    mend(tmp_path)
+    assert left(tmp_path) == set(kept)
+
+
+def test_a_damaged_inductor_cache_goes_once_no_work_needs_it(tmp_path):
+    put(tmp_path, {"inductor/a/kernel.cubin": 0, "binaries/b.json": 0})
+    condemn(tmp_path)
+    with in_use(tmp_path):
+        mend(tmp_path, patience_s=0.1)
+    assert len(left(tmp_path)) == 2
+    mend(tmp_path)
+    assert left(tmp_path) == {"binaries/b.json"}
+    put(tmp_path, {"inductor/a/kernel.cubin": 0})
+    mend(tmp_path)
+    assert len(left(tmp_path)) == 2

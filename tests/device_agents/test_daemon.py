@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from device_agents.__main__ import main
 from device_agents.daemon import options
+from device_agents.daemon.scratch import scratch_folder
 from device_agents.records import InfrastructureError
 from device_agents.sandbox.policy import PACKAGE
 from device_agents.service import start_server
@@ -124,6 +126,37 @@ def test_a_start_clears_what_killed_agents_left_and_trims_the_cache(launch, tmp_
     wait_until(lambda: not stale.exists())
 
 
+def test_a_local_agent_writes_nothing_once_it_serves(launch, tmp_path):
+    (tmp_path / "own").mkdir()
+    process, client = launch(f"--private-folder={tmp_path}/own", stdin=subprocess.PIPE)
+    with pytest.raises(AgentAway, match="no device 7"):
+        evaluate(client, device=7)
+    assert process.communicate() == ("", "")
+
+
+def test_a_local_agents_folder_is_cleared_though_the_agent_never_started():
+    script = "import os, sys; from evolve import local_agent; sys.executable = 'true'\n"
+    script += "agent = local_agent.LocalAgent(local_agent.Config()); os._exit(0)"
+    with tempfile.TemporaryDirectory(dir="/tmp") as short:
+        subprocess.run([sys.executable, "-c", script], env=os.environ | {"TMPDIR": short}, check=True)
+        (abandoned,) = Path(short).iterdir()
+        with scratch_folder(Path(tempfile.mkdtemp(dir=short))):
+            assert not abandoned.exists()
+
+
+def test_a_log_file_is_rotated(launch, tmp_path):
+    small = "from device_agents.daemon import log; log.FILE_BYTES = 200"
+    program = f"{small}; import runpy; runpy.run_module('tests.device_agents.agents', run_name='__main__')"
+    process, client = launch("--log", tmp_path / "agent.log", program=("-c", program))
+    for device in range(1, 16):
+        with pytest.raises(AgentAway):
+            evaluate(client, device=device)
+    assert "it has no device 15" in (tmp_path / "agent.log").read_text()
+    assert [path.stat().st_size <= 200 for path in tmp_path.glob("agent.log*")] == [True] * 4
+    process.terminate()
+    assert process.communicate() == ("", "")
+
+
 def test_a_language_with_no_toolchain_is_refused_at_the_start(launch):
     process, _ = launch("--language", "C++, SYCL")
     assert process.wait() == 3
@@ -159,6 +192,7 @@ def test_bad_flags_and_files_get_one_clear_error(tmp_path, monkeypatch, capsys):
         "--language fortran": "expected one of cpp",
         "--threads 0": "whole number above zero",
         "--cache-gb nan": "number above zero",
+        "--log absent/log": "--log: cannot write to absent/log",
         "--hours never": "is not a day",
         "--colour": "--help",
     }.items():

@@ -102,20 +102,32 @@ def test_each_vendor_gets_its_own_device_files(tree, tmp_path):
     assert amd.device_files() == (f"{tmp_path}/dev/dri/renderD128", f"{tmp_path}/dev/kfd")
 
 
-def test_an_nvidia_card_is_described(monkeypatch):
+@pytest.mark.parametrize(
+    "module", ["x86_64 Kernel Module  570.86.15  Thu Jan 23", "Open Kernel Module for x86_64  570.86.15  Release", None]
+)
+def test_an_nvidia_card_is_described(monkeypatch, tree, tmp_path, module):
+    if module:
+        tree({"proc/driver/nvidia/version": f"NVRM version: NVIDIA UNIX {module}\nGCC version:  gcc version 12.3.0 "})
+    else:
+        mock_smi(tmp_path, monkeypatch, "", f"GPU-another, 1.2\n{UUID}, 570.86.15")
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91002)
     found = SimpleNamespace(name="H100", major=9, minor=0, multi_processor_count=132, total_memory=80 << 30)
     vars(found).update(L2_cache_size=50 << 20, max_threads_per_multi_processor=2048, uuid=UUID[4:])
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: found)
     device, identity = nvidia.discover()
     assert (device.kind, device.backend, device.isa, identity) == ("H100, sm_90", "cuda", "sm_90", UUID)
+    assert device.software == {"NVIDIA driver": "570.86.15", "cuDNN": "91002"}
 
 
-def test_an_mi300_is_flushed_beyond_its_l2(monkeypatch):
+def test_an_mi300_is_flushed_beyond_its_l2(monkeypatch, tree):
     found = SimpleNamespace(name="MI300X", gcnArchName="gfx942:sramecc+:xnack-", L2_cache_size=4 << 20, warp_size=64)
     vars(found).update(multi_processor_count=304, total_memory=1, pci_domain_id=0, pci_bus_id=0xC5, pci_device_id=0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: found)
     device, identity = amd.discover()
     assert (device.backend, device.isa, identity) == ("rocm", "gfx942", "0000:c5:00")
+    assert device.software == {"AMD driver": f"Linux {os.uname().release}"}
+    tree({"sys/module/amdgpu/version": "6.12.12\n"})
+    assert amd.discover()[0].software == {"AMD driver": "6.12.12"}
     flushed = []
     monkeypatch.setattr(card, "flush", lambda *arguments: flushed.append(arguments))
     monkeypatch.setattr(amd, "synchronize", lambda: None)
@@ -143,10 +155,13 @@ def test_an_intel_card_is_named_as_ocloc_names_it(monkeypatch, architecture, isa
         name="Arc", architecture=architecture, gpu_eu_count=160, sub_group_sizes=[16], has_fp64=True
     )
     vars(found).update(max_work_group_size=1024, has_subgroup_matrix_multiply_accumulate=True, gpu_subslice_count=20)
-    vars(found).update(total_memory=1, device_id=0xE20B, uuid="86800be2-0000-0000-0300-000000000000")
+    vars(found).update(
+        total_memory=1, driver_version="1.6.33578", device_id=0xE20B, uuid="86800be2-0000-0000-0300-000000000000"
+    )
     monkeypatch.setattr(torch.xpu, "get_device_properties", lambda index: found)
     device, identity = intel.discover()
     assert (device.backend, device.isa, identity) == ("xpu", isa, "0000:03:00.0")
+    assert device.software == {"Intel driver": "1.6.33578"}
 
 
 def test_an_intel_uuid_without_an_address_stands_for_every_card_of_its_model(tree):

@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from device_agents import parsing
+
 ROOT = Path(__file__).parents[2]
 
 # Garbage whose finaliser sleeps makes the collector switch threads in the middle of a parse.
@@ -45,3 +47,16 @@ def test_only_code_with_a_process_to_itself_calls_the_parser_directly():
         )
     }
     assert {name for name in callers if not name.startswith("device_agents/inductor/")} == {"device_agents/parsing.py"}
+
+
+def test_only_the_latest_short_texts_are_remembered():
+    read = parsing.remembered(count=2, longest=3)(list)
+    first = read("abc")
+    assert read("abcd") is not read("abcd")
+    assert read("abc") is first
+    assert [read("d"), read("e")] == [["d"], ["e"]]
+    assert read("abc") is not first
+
+
+def test_a_tree_is_shared_only_with_those_who_ask_for_that():
+    assert parsing.shared_module("x = 1") is parsing.shared_module("x = 1") is not parsing.module("x = 1")
