@@ -1,7 +1,9 @@
 """What `c_flow` learns about C or C++, and the records that it follows values with."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tree_sitter import Node
 
@@ -22,6 +24,10 @@ class Value(NamedTuple):
     function: Node | None = None  # a lambda
     place: "Variable | None" = None  # in a work-group kernel: where it points or was read, unless in global memory
     access: Literal["wide", "atomic", None] = None  # in a work-group kernel: how it reaches that memory
+
+
+value_of: Callable[[tuple[Any, ...]], Value] = functools.partial(tuple.__new__, Value)
+"""A Value from all of its fields, in half the time of `Value(...)` and a quarter of that of `_replace`."""
 
 
 @dataclass(eq=False, slots=True)
@@ -67,7 +73,7 @@ class Facts:
 def combine(label: str, operands: list[Value], multiplies: bool = False) -> Value:
     """The result of the operation called `label`."""
     if len(operands) == 2 and not (multiplies and operands[0].loaded):
-        return _pair(label, *operands)
+        return _pair(label, operands[0], operands[1])
     kind: Kind = operands[0].kind if operands else "auto"
     sources: frozenset[Variable] = frozenset()
     product, clamped = None, label.endswith(("min", "?"))
@@ -86,17 +92,19 @@ def combine(label: str, operands: list[Value], multiplies: bool = False) -> Valu
 
 def _pair(label: str, left: Value, right: Value) -> Value:
     """`combine` for two operands that are no product of loads, as those of nearly every operator are."""
-    kind = right.kind if _RANK[right.kind] > _RANK[left.kind] else left.kind
-    shape = hash((label, left.shape, right.shape) if left.shape < right.shape else (label, right.shape, left.shape))
-    sources = left.sources | right.sources if right.sources else left.sources
-    clamped = left.clamped or right.clamped or label.endswith(("min", "?"))
-    return Value(kind, shape, sources, None, None, left.product or right.product, clamped)
+    kind, first, sources, _, _, product, clamped, _, _, _ = left
+    if kind != right.kind and _RANK[right.kind] > _RANK[kind]:
+        kind = right.kind
+    shape = hash((label, first, right.shape) if first < right.shape else (label, right.shape, first))
+    sources = sources | right.sources if right.sources else sources
+    clamped = clamped or right.clamped or label.endswith(("min", "?"))
+    return value_of((kind, shape, sources, None, None, product or right.product, clamped, None, None, None))
 
 
 def varying(value: Value) -> Value:
     """The same, but no longer known to be a constant."""
-    return value if value.constant is None else value._replace(constant=None)
+    return value if value.constant is None else value_of((*value[:3], None, *value[4:]))
 
 
 def of_kind(kind: Kind, value: Value) -> Value:
-    return value if value.kind == kind else value._replace(kind=kind)
+    return value if value.kind == kind else value_of((kind, *value[1:]))

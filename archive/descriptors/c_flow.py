@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from tree_sitter import Node
 
 from archive.descriptors import c_nodes
-from archive.descriptors.c_facts import Facts, Kind, Loop, Value, Variable, combine, of_kind, varying
+from archive.descriptors.c_facts import Facts, Kind, Loop, Value, Variable, combine, of_kind, value_of, varying
 from archive.descriptors.c_nodes import OPERATORS, child, declarators, integer, plain_name, text_of
 from archive.descriptors.c_preprocessor import Unit
 from device_agents.parsing import remembered
@@ -78,11 +78,11 @@ class _Effects(NamedTuple):
 
 @remembered(512, 100)
 def _effects(name: str) -> _Effects:
-    loads = bool(_LOAD.match(name))
+    loads, stores = bool(_LOAD.match(name)), name == ".store" or bool(_STORE.match(name))
     return _Effects(
         is_vector=loads or bool(_VECTOR_CALL.match(name)),
         loads=loads,
-        stores=name == ".store" or bool(_STORE.match(name)),
+        stores=stores,
         copies=name in ("int", "int64_t", "float", "double") or bool(_COPY.match(name)),
         multiplies=bool(_MULTIPLY.match(name)),
     )
@@ -91,6 +91,11 @@ def _effects(name: str) -> _Effects:
 @functools.lru_cache(maxsize=1024)
 def _number(constant: int | None) -> Value:
     return Value("scalar" if constant is None else "integer", constant=constant)
+
+
+@remembered(1024, 32)
+def _literal(text: str) -> Value:
+    return _number(integer(text))
 
 
 def _sources(values: list[Value]) -> frozenset[Variable]:
@@ -248,7 +253,7 @@ class Walker:
 
     def _if_statement(self, node: Node) -> Value:
         test = self.visit(child(node, "condition"))
-        branches = [child(node, "consequence"), child(node, "alternative")]
+        branches = node.child_by_field_name("consequence"), node.child_by_field_name("alternative")
         if test.constant is not None:
             return self.visit(branches[not test.constant])
         return combine("?", [self.visit(branch) for branch in branches])
@@ -260,10 +265,8 @@ class Walker:
             start = self.visit(child(node, "initializer"))
             counters = self._scope.innermost()
             loop = Loop(len(self._loops), frozenset(counters), from_zero=start.constant == 0)
-            bounds = combine("", [start, self.visit(child(node, "condition")), *(c.value for c in counters)])
-            loop.is_tile = any(
-                outer.counters & bounds.sources and (outer.strided or bounds.clamped) for outer in self._loops
-            )
+            bounds = [start, self.visit(child(node, "condition")), *[counter.value for counter in counters]]
+            loop.is_tile = self._covers_a_block(bounds)
             update = child(node, "update")
             loop.strided = "+=" in self._text(update) and self.visit(child(update, "right")).constant != 1
             self._loops[-1].has_inner = True
@@ -275,10 +278,16 @@ class Walker:
 
     _while_statement = _do_statement = _for_range_loop = _for_statement
 
+    def _covers_a_block(self, bounds: list[Value]) -> bool:
+        """Whether a loop's bounds follow an outer loop that strides, or follow any and are clamped."""
+        clamped = any(bound.clamped for bound in bounds)
+        counters = [counter for outer in self._loops if outer.strided or clamped for counter in outer.counters]
+        return bool(counters) and not _sources(bounds).isdisjoint(counters)
+
     # Expressions
 
     def _number_literal(self, node: Node) -> Value:
-        return _number(integer(self._source[node.start_byte : node.end_byte]))
+        return _literal(self._source[node.start_byte : node.end_byte])
 
     _true = _false = _number_literal
 
@@ -290,7 +299,7 @@ class Walker:
             self._uses("vector")
         value, known = variable.value, self._reads.get(variable)
         if known is None or known[0] is not value:
-            read = Value(variable.kind, value.shape, value.sources | {variable}, *value[3:])  # `_replace` is slow
+            read = value_of((variable.kind, value.shape, value.sources | {variable}, *value[3:]))
             known = self._reads[variable] = value, read
         return known[1]
 
@@ -313,7 +322,7 @@ class Walker:
 
     def _subscript_expression(self, node: Node) -> Value:
         values = [self.visit(part) for part in node.named_children]
-        if self._text(child(node, "operator")) == "&":
+        if self._source[node.start_byte] == "&" and self._text(child(node, "operator")) == "&":
             return of_kind("pointer", values[0])
         if values[0].kind in ("vector", "scalar", "integer"):  # a local array's element, or a vector's lane
             return varying(values[0])
@@ -380,6 +389,8 @@ class Walker:
         if not (overloads := self.functions.get(name.rpartition("::")[2].rpartition(".")[2])):
             return None
         usable = [function for function in overloads if function not in self._stack]
+        if len(usable) == 1:
+            return usable[0]
         return min(usable, key=lambda function: len(self._parameters[function]) != count, default=None)
 
     def _library_call(self, name: str, operands: list[Value], callee: Node | None) -> Value:

@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 from tree_sitter import Node
 
-from device_agents.parsing import remembered
-
 OPERATORS: dict[str, Callable[[int, int], int]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -32,7 +30,6 @@ def text_of(node: Node | None) -> str:
     return (node.text or b"").decode() if node else ""
 
 
-@remembered(1024, 32)
 def integer(literal: str) -> int | None:
     """The value of an integer or Boolean literal."""
     found = re.fullmatch(r"(-?(?:0x[\da-f]{1,16}|\d{1,19}))[ul]*", literal.lower())
@@ -72,6 +69,10 @@ class Declarator(NamedTuple):
 
 
 def read_declarator(node: Node | None) -> Declarator:
+    if node and node.type == "init_declarator":
+        node = node.child_by_field_name("declarator") or node
+    if node and node.type == "identifier":
+        return Declarator(text_of(node), False, [])
     last, is_pointer, sizes = None, False, []
     for last in declarators(node):
         if (shape := last.type) == "array_declarator":
@@ -87,7 +88,9 @@ class Declaration(NamedTuple):
 
 
 def read_declaration(node: Node) -> Declaration:
-    is_const = any(part.type == "type_qualifier" and "const" in text_of(part) for part in node.children)
+    is_const = b"const" in (node.text or b"") and any(
+        part.type == "type_qualifier" and "const" in text_of(part) for part in node.named_children
+    )
     declared = [(part, child(part, "value")) for part in node.children_by_field_name("declarator")]
     return Declaration(text_of(child(node, "type")), is_const, declared)
 
