@@ -26,6 +26,8 @@ def _to_version_1(db: Database) -> None:
     )  # fmt: skip
     hint = {"number": int, "task": str, "text": str, "created_at": float, "withdrawn_at": float}
     db.table("hints").create(hint, pk="number", foreign_keys=scope_keys[:1])
+    software = {"number": int, **scope, "versions": str, "created_at": float}
+    db.table("software").create(software, pk="number", foreign_keys=scope_keys)
     db.table("grids").create({"number": int, "axes": str, "created_at": float}, pk="number")
     asked = {"language": str, "kind": str, "mutator": str, "parents": str, "plan": int, "guidance": int, "island": int}
     db.table("questions").create(

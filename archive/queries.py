@@ -1,8 +1,10 @@
 """Reading an archive, for its writer and its readers alike."""
 
+import contextlib
 import functools
 import json
 import sqlite3
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,37 @@ from archive.records import Attempt
 from device_agents.records import Device, InputError, Measurement, Task, TaskInfo, from_plain
 
 FILE_NAME = "archive.db"
+
+
+@contextlib.contextmanager
+def naming_damage(path: Path) -> Iterator[None]:
+    """SQLite finds most damage only when it reads that part of the file."""
+    try:
+        yield
+    except sqlite3.DatabaseError as error:
+        if getattr(error, "sqlite_errorcode", 0) & 0xFF not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            raise
+        raise damaged(path, str(error)) from None
+
+
+def damaged(path: Path, sign: str) -> InputError:
+    return InputError(
+        f"{path / FILE_NAME if path.is_dir() else path} is damaged ({sign}); it was left as it is. Go on from a "
+        "snapshot, or start a new campaign from its best.py with --start"
+    )
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[Database]:
+    with naming_damage(path), contextlib.closing(connect_read_only(path)) as db:
+        yield db
+
+
+def require_sound(path: Path) -> None:
+    """Read all of the file, and raise InputError if it is damaged, or is not one that this release may write to."""
+    with reading(path) as db:
+        if (finding := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            raise damaged(path, finding.splitlines()[-1])
 
 
 def connect_read_only(path: Path) -> Database:

@@ -153,17 +153,18 @@ class Store:
 
     def propose(self, proposal: Proposal, library_only: bool = False) -> Waiting | None:
         """Store a proposal. It waits to be judged unless it is a duplicate."""
-        id, state = self._enter(proposal, library_only=library_only)
+        id, state = self.enter(proposal, library_only=library_only)
         return Waiting(id, proposal, library_only) if state == "pending" else None
 
     def propose_reply(self, proposal: Proposal, call: int, model: str, complaint: str | None) -> str:
         """Store what was read from a reply, and return its id. With a `complaint`, it is unparsable."""
         with self._db.atomic():
-            id, _ = self._enter(proposal, complaint, library_only=False, llm_call=call, model=model)
+            id, _ = self.enter(proposal, complaint, library_only=False, llm_call=call, model=model)
             self.dialogue.mark_read(call, id)
         return id
 
-    def _enter(self, proposal: Proposal, complaint: str | None = None, **columns: Any) -> tuple[str, str]:
+    def enter(self, proposal: Proposal, complaint: str | None = None, **columns: Any) -> tuple[str, str]:
+        """Its id, and its state."""
         id = secrets.token_hex(5)
         twin = None if complaint else self.twin_of(proposal.source)
         state = "unparsable" if complaint else "duplicate" if twin else "pending"
@@ -270,6 +271,16 @@ class Store:
         """What this run has learnt of the task since it began, such as the baselines' times."""
         runs = self.rows("runs")
         runs.update(runs.select(columns="max(number) AS last")[0]["last"], info=as_json(info))
+
+    def software(self) -> dict[str, str]:
+        """The versions under which the holders were measured."""
+        rows = self.rows("software").select("1 ORDER BY number DESC LIMIT 1")
+        return json.loads(rows[0]["versions"]) if rows else {}
+
+    def record_software(self, versions: Mapping[str, str]) -> None:
+        """A tool that has gone keeps its entry, since its kernels keep their figures."""
+        if (merged := (known := self.software()) | dict(versions)) != known:
+            self.rows("software").add(versions=as_json(merged))
 
     def record_tuning(self, template: str, tuned: str) -> None:
         self._proposals.update(template, tuned=tuned)

@@ -3,11 +3,12 @@
 import collections
 import dataclasses
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from sqlite_utils import Database
 
-from archive import queries
+from archive import lock, queries
 from archive.gate_reports import SurrogateSummary, add_up, read_reports
 from archive.records import BEST, Attempt
 from archive.views.markup import render
@@ -76,6 +77,7 @@ class Summary:
     yields: list[Yield] = field(default_factory=list)
     surrogate: SurrogateSummary = field(default_factory=SurrogateSummary)
     stopped: str | None = None  # why the latest run ended; None if it is live, or was killed
+    live: str | None = None  # what a run or a `serve` is doing now, such as "searching" or "paused"
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -141,6 +143,11 @@ class Tally:
 
 
 def summarise(db: Database) -> Summary:
-    with db.atomic():  # one snapshot, though a run may be writing
+    file = db.execute("PRAGMA database_list").fetchone()[2]
+    holder = lock.holder(Path(file).parent) if Path(file).name == queries.FILE_NAME else None
+    purpose, phase = holder or ("", "")
+    with queries.naming_damage(Path(file)), db.atomic():  # one snapshot, though a run may be writing
         latest = db.execute("SELECT stopped FROM runs ORDER BY number DESC LIMIT 1").fetchone()
-        return Tally(db).summary(latest and latest[0])
+        summary = Tally(db).summary(latest[0] if latest and purpose != lock.RUN else None)
+    live = {lock.RUN: phase or "starting", lock.SERVE: "serving ask and tell"}.get(purpose)
+    return dataclasses.replace(summary, live=live)

@@ -19,6 +19,7 @@ from archive.summary import Scope, Tally
 from device_agents.records import Device, Task, TaskInfo
 
 _DEVICE_TIME_EVERY_S = 5.0
+_QUICK_TO_CHECK_BYTES = 200 << 20  # a visit, which should be brief, does not check a larger archive
 
 
 class Writer:
@@ -29,6 +30,8 @@ class Writer:
     """
 
     def __init__(self, path: Path, settings: Mapping[str, Any] | None, grid: Grid | None = None) -> None:
+        if path.exists() and (settings is not None or path.stat().st_size < _QUICK_TO_CHECK_BYTES):
+            queries.require_sound(path)
         self._db = db = Journalled(path)
         try:
             migrations.migrate(db, path)
@@ -50,7 +53,7 @@ class Writer:
         self._settings = as_json(settings)
         self._opened: list[Scope] = []
         self.tally, self.hints = Tally(db), Hints(db)
-        self._earlier_device_s, self._device_time_due = self.tally.device_s, 0.0
+        self._earlier_device_s, self._noted_device_s, self._device_time_due = self.tally.device_s, 0.0, 0.0
 
     def store(self, task: Task, device: Device, info: TaskInfo) -> Store:
         db, scope = self._db, (task.id, device.kind)
@@ -86,8 +89,8 @@ class Writer:
     def note_device_time(self, seconds: float, at_once: bool = False) -> None:
         """This run's total so far. It is written every few seconds, on the run's first row."""
         self.tally.device_s = self._earlier_device_s + seconds
-        if at_once or time.monotonic() >= self._device_time_due:
-            self._device_time_due = time.monotonic() + _DEVICE_TIME_EVERY_S
+        if at_once or (time.monotonic() >= self._device_time_due and seconds != self._noted_device_s):
+            self._device_time_due, self._noted_device_s = time.monotonic() + _DEVICE_TIME_EVERY_S, seconds
             sql = "UPDATE runs SET device_s = ? WHERE number = (SELECT min(number) FROM runs WHERE run = ?)"
             with self._db.atomic():
                 self._db.execute(sql, [seconds, self._run])

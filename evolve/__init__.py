@@ -2,7 +2,9 @@
 
 from device_agents.records import InfrastructureError, InputError
 from evolve.api import ask, devices, evaluate, export, run, status, tell, tune
+from evolve.background import start
 from evolve.rebinning import rebin
+from evolve.reporting import report
 from evolve.snapshots import snapshot
 from evolve.steering import steer
 
@@ -14,8 +16,10 @@ __all__ = [
     "evaluate",
     "export",
     "rebin",
+    "report",
     "run",
     "snapshot",
+    "start",
     "status",
     "steer",
     "tell",

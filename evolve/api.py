@@ -302,14 +302,14 @@ def serve(out: PathLike, time: str | float | None, config: PathLike | None) -> N
 
 def status(out: PathLike) -> Summary:
     """Read a live or finished campaign."""
-    with contextlib.closing(queries.connect_read_only(Path(out).expanduser())) as db:
+    with queries.reading(Path(out).expanduser()) as db:
         return summarise(db)
 
 
 def changes(out: PathLike) -> Iterator[Summary]:
-    """A campaign's summary each time that it has changed, until its latest run has ended."""
+    """A campaign's summary each time that it has changed, until nothing is live."""
     yield (last := status(out))
-    while last.stopped is None:
+    while last.live:
         sleep(_WATCH_EVERY_S)
         if (summary := status(out)) != last:
             yield (last := summary)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import math
 import sqlite3
 import time
@@ -15,15 +14,15 @@ from archive.records import BEST, Proposal
 from archive.summary import Scope, Summary
 from archive.writer import Writer
 from device_agents.languages import languages_in
-from device_agents.records import Device, InfrastructureError, InputError, Task, TaskInfo
+from device_agents.records import InfrastructureError, InputError, Task
 from evolve import file_systems, folder
-from evolve.config import Config
+from evolve.config import Config, LlmConfig, load_config
 from evolve.desk import Desk
 from evolve.desk_socket import Closing, Listener
 from evolve.director import Director
 from evolve.engine import open_engine
-from evolve.exporting import write_best
 from evolve.front import Front
+from evolve.fronts import Described, Fronts
 from evolve.gates import Gates
 from evolve.language_plan import LanguagePlan
 from evolve.loop import Loop
@@ -31,14 +30,13 @@ from evolve.means import Directors, Means, Surrogate
 from evolve.models import Models
 from evolve.pool import Pool
 from evolve.progress import Progress
-from evolve.running import Running
+from evolve.run_log import RunLog
 from evolve.seats import Need, NoAgent
 from evolve.tuning_lane import Tuning
 
 DEFAULT_BUDGET = 200  # for each task
 _CONFIRMATION_S = 14.0
 _LAST_WAIT_LEASES = 4  # for an agent that is missing when its best is to be confirmed
-_DESCRIBE_TRIES = 10
 NO_MODEL = (
     "No model is configured, so the search uses TorchInductor's code, rewrite rules and parameters. To add one, set "
     "its key in the environment and pass --model PROVIDER/NAME (and --api-base URL for a local server)."
@@ -58,7 +56,7 @@ class Campaign:
     """Cancelling `run` stops it cleanly. `summary` then says where it got to."""
 
     def __init__(self, plan: Plan, progress: Progress) -> None:
-        self._plan, self._config, self._progress = plan, plan.config, progress
+        self._plan, self._config, self._progress = plan, plan.config, RunLog(progress)
         limits = plan.config.search
         self._ends_at = time.monotonic() + (limits.time or math.inf)
         llm = plan.config.llm
@@ -69,9 +67,9 @@ class Campaign:
             and not (capped or limits.device_time or limits.stall or plan.tuning)
         )
         self._budget = DEFAULT_BUDGET * len(plan.tasks) if unbounded else limits.budget
+        self._models, self._room = Models(llm, self._progress.say), file_systems.Room(plan.out)
         self._woken = asyncio.Event()
         self._fronts: list[Front] = []
-        self._met: set[tuple[Task, str]] = set()  # each task with each kind of device that has been asked about it
         self._loop: Loop | None = None
         self._searching = True
         self._publish: Callable[[Summary], None] = lambda summary: None
@@ -95,7 +93,7 @@ class Campaign:
                 self._publish = stack.enter_context(prometheus.serving(self._config.metrics))
             # A new folder is made only once the tasks and the model are known to be usable.
             if resumed := (plan.out / queries.FILE_NAME).exists():
-                await folder.take(stack, plan.out, say)
+                await self._take_the_folder(stack)
             models = await self._start_models(stack)
             self._progress.phase("reaching the agents" if self._config.agents else "starting the agent")
             pool = await stack.enter_async_context(Pool(self._config, say))
@@ -104,34 +102,33 @@ class Campaign:
             directors = Directors(self._config.search, say, models.cost_of if models else None)
             stack.callback(directors.close)
             self._means = Means(
-                self._config,
-                pool,
-                engine,
-                directors,
-                surrogate,
-                languages,
-                models,
-                plan.starts,
-                self._woken.set,
-                self._within_budget,
-                plan.tuning,
-            )
-            described = await self._describe_all()
+                self._config, pool, engine, directors, surrogate, languages, models, plan.starts, self._woken.set,
+                self._within_budget, plan.tuning,
+            )  # fmt: skip
+            fronts = Fronts(plan.tasks, plan.out, self._means, say)
+            self._fronts = fronts.all
+            while (described := await fronts.describe_all()) is None:
+                await self._await_a_seat(pool, languages)
             if not resumed:
-                await folder.take(stack, plan.out, say)
+                await self._take_the_folder(stack)
                 folder.require_usable(plan.out, plan.tasks)
             try:
-                return await self._with_archive(described)
+                with queries.naming_damage(plan.out):
+                    return await self._with_archive(fronts, described)
             except (sqlite3.Error, OSError) as error:
                 raise InfrastructureError(f"cannot write to {plan.out}: {error}. What was finished is kept") from None
 
+    async def _take_the_folder(self, stack: contextlib.AsyncExitStack) -> None:
+        await folder.take(stack, self._plan.out, self._progress.say)
+        stack.enter_context(self._progress.kept_in(self._plan.out))
+
     async def _start_models(self, stack: contextlib.AsyncExitStack) -> Models | None:
-        if not self._config.llm.proposers:
+        models = self._models
+        stack.push_async_callback(models.close)
+        if not models.names:
             if not self._plan.tuning:
                 self._progress.say(NO_MODEL)
             return None
-        models = Models(self._config.llm, self._progress.say)
-        stack.push_async_callback(models.close)
         await models.start()
         for line in models.addresses:
             self._progress.say(line)
@@ -163,109 +160,20 @@ class Campaign:
         if not await pool.wait_until(serving, self._left_s()):
             raise InfrastructureError("no agent took any work before the time limit")
 
-    def _unmet(self) -> list[tuple[Task, Device]]:
-        """Each task with each kind of device that is serving and has yet to be asked about it, which it now will be."""
-        pool, kinds = self._means.pool, dict[str, Device]()
-        for _, device in pool.devices:
-            if self._means.languages.searched_on(device) and pool.capacity(Need(device.kind)):
-                kinds.setdefault(device.kind, device)
-        pairs = [
-            (t, device) for t in self._plan.tasks for device in kinds.values() if (t, device.kind) not in self._met
-        ]
-        self._met.update((task, device.kind) for task, device in pairs)
-        return pairs
-
-    async def _describe(self, task: Task, device: Device) -> TaskInfo:
-        try:
-            return await self._means.pool.ask(Need(device.kind, task=task.id), lambda agent: agent.describe(task))
-        except NoAgent:
-            self._met.discard((task, device.kind))
-            raise
-
-    async def _describe_all(self) -> list[tuple[Task, Device, TaskInfo]]:
-        """Raises if some task runs on no device."""
-        while True:
-            pairs = self._unmet()
-            answers = await asyncio.gather(*(self._describe(*pair) for pair in pairs), return_exceptions=True)
-            if not all(isinstance(answer, NoAgent) for answer in answers):
-                break
-            await self._await_a_seat(self._means.pool, self._means.languages)
-        found = [(*pair, info) for pair, info in zip(pairs, answers, strict=True) if isinstance(info, TaskInfo)]
-        for (task, device), answer in zip(pairs, answers, strict=True):
-            if isinstance(answer, BaseException) and not isinstance(answer, NoAgent):
-                if not isinstance(answer, InputError | InfrastructureError) or all(task != t for t, _, _ in found):
-                    raise answer
-                self._met.discard((task, device.kind))  # the loop asks again, and says if it is left out
-        return found
-
-    def _admit(self, running: Running) -> None:
-        for task, device in self._unmet():
-            running.launch("describe", self._join(task, device))
-
-    async def _join(self, task: Task, device: Device) -> None:
-        for tries in itertools.count(1):
-            try:
-                self._add_front(task, device, await self._describe(task, device))
-                return self._write_all() if len(self._writer.tally.names) == 2 else None
-            except NoAgent:
-                return
-            except (InputError, InfrastructureError) as error:
-                if isinstance(error, InputError) or tries == _DESCRIBE_TRIES:
-                    return self._progress.say(f"warning: {task.name} is left out on {device.kind}: {error}")
-            await asyncio.sleep(self._config.lease)
-
-    def _add_front(self, task: Task, device: Device, info: TaskInfo) -> None:
-        gaps = () if any(front.device.kind == device.kind for front in self._fronts) else device.sandbox_gaps
-        store = self._writer.store(task, device, info)
-        front = Front(
-            task,
-            device,
-            info,
-            store,
-            self._means,
-            self._say_for,
-            lambda f: write_best(self._plan.out, self._writer, f.scope),
-        )
-        front.follow_the_pool()
-        self._fronts.append(front)
-        for line in (f"{task.name} on {device.kind}", *warnings_about(gaps, info.warnings)):
-            self._progress.say(line)
-
-    def _say_for(self, front: Front, line: str) -> None:
-        names = [front.task.name] if len(self._plan.tasks) > 1 else []
-        names += [front.device.kind] if len(self._met) > len(self._plan.tasks) else []
-        self._progress.say(f"[{' on '.join(names)}] {line}" if names else line)
-
-    def _keep_the_lead(self) -> None:
-        """`best.py` stays with its task and device, as long as both may have a part in this run."""
-        pool = self._means.pool
-        for task, kind in list(self._writer.tally.names)[:1]:
-            listed = pool.expects_more or any(device.kind == kind for _, device in pool.devices)
-            if listed and any(each.id == task for each in self._plan.tasks):
-                self._writer.store(*self._writer.subject((task, kind)))
-
-    def _write_all(self) -> None:
-        for scope in self._writer.tally.names:
-            write_best(self._plan.out, self._writer, scope)
-
-    async def _with_archive(self, described: list[tuple[Task, Device, TaskInfo]]) -> Summary:
+    async def _with_archive(self, fronts: Fronts, described: list[Described]) -> Summary:
         out, config, say = self._plan.out, self._config, self._progress.say
         writer = self._writer = Writer(out / queries.FILE_NAME, config.stored(), config.search.grid)
         if writer.rebinned:
             say("search.axes have changed, so the archive was re-binned")
-        if self._means.models:
-            self._means.models.count_from(writer.tally)
+        self._models.count_from(writer.tally)
         stopped = "interrupted; the same command resumes"
         try:
-            self._keep_the_lead()
-            for each in described:
-                self._add_front(*each)
-            self._write_all()
+            fronts.open(writer, described)
             if judged := writer.tally.outcomes.total():
                 self._progress.say(f"resuming after {judged} judged candidates")
             try:
                 async with Listener(out, Desk(writer, config, self).answer, say):
-                    reason = await self._search()
+                    reason = await self._search(fronts)
             except (InputError, InfrastructureError):
                 # A model's quota, say, is no reason to leave the best unconfirmed.
                 await asyncio.gather(*(self._settle(front, patient=False) for front in self._fronts))
@@ -274,6 +182,7 @@ class Campaign:
             await asyncio.gather(*(self._settle(front, patient=not front.failure) for front in self._fronts))
             if not all(front.goals.met() for front in finished):
                 reason += ", but that did not hold once the best was confirmed; the same command goes on"
+            fronts.write_the_owed()
             stopped = self._concluded(reason)
         except Exception as error:
             stopped = f"error: {error}"
@@ -282,15 +191,16 @@ class Campaign:
             with contextlib.suppress(sqlite3.Error):  # a full disk has been reported, or will be by `close`
                 writer.note_device_time(self._means.pool.device_s, at_once=True)
             self.summary = writer.tally.summary(stopped)
+            self._progress.note(f"stopped: {stopped}")
             writer.close(stopped)
         return self.summary
 
-    async def _search(self) -> str:
+    async def _search(self, fronts: Fronts) -> str:
         limit, pool = self._config.search.time, self._means.pool
         turns = math.ceil(len(self._fronts) / max(len(pool.devices), 1))
         reserve_s = min(_CONFIRMATION_S * turns, limit / 4) if limit else 0.0
         loop = self._loop = Loop(
-            self._fronts, self._means, self._writer, self._budget, self._woken, self._admit, self._progress
+            fronts, self._means, self._writer, self._budget, self._woken, self._room, self._progress
         )
         loop.publish = self._publish
         pool.shorten_turns((self._left_s() or math.inf) / (4 * turns))
@@ -324,6 +234,21 @@ class Campaign:
             self._woken.set()
         return self._loop.paused
 
+    async def add_model(self, name: str, api_base: str | None) -> list[str]:
+        if self._loop is None or not self._searching:
+            raise Closing
+        if self._plan.tuning:
+            raise InputError("the live run is a `tune`, which uses no model")
+        own = (load_config(self._config.file).llm if self._config.file else LlmConfig()).settings_of(name)
+        await self._models.add(own.model_copy(update={"api_base": api_base} if api_base else {}))
+        self._means.models = self._models
+        self._means.directors.serve_a_model(self._models.cost_of)
+        for lane in (search.model for front in self._fronts for search in front.searches.values() if search.model):
+            lane.fruitless = 0
+        self._woken.set()
+        self._progress.say(f"a model was added; now: {'; '.join(self._models.addresses)}")
+        return self._models.addresses
+
     async def director(self, scope: Scope, language: str) -> Director:
         return (await self.front(scope)).search_in(language).director
 
@@ -352,6 +277,8 @@ class Campaign:
                 raise type(front.failure)(f"{where}{front.failure}")
         if not any(BEST in front.store.holders for front in self._fronts):
             raise InfrastructureError(f"{reason}, before any agent had timed the baseline")
+        if lack := self._room.lacking():
+            reason += f", and the disk was short of room ({lack})"
         if absent := self._means.pool.absent:
             reason += f", and {', '.join(absent)} was not answering"
         if (models := self._means.models) and models.outage:
@@ -359,8 +286,3 @@ class Campaign:
             if not models.replies:
                 raise InfrastructureError(f"{reason}. It gave no reply in this run; the same command resumes")
         return reason
-
-
-def warnings_about(sandbox_gaps: tuple[str, ...], task_warnings: tuple[str, ...]) -> list[str]:
-    gaps = [f"the sandbox is incomplete here: {gap}" for gap in sandbox_gaps]
-    return [f"warning: {text}" for text in (*gaps, *task_warnings)]

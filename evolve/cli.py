@@ -21,6 +21,7 @@ from evolve import agent_commands, api, desk_commands, folder, forecast_commands
 from evolve.mcp_server import mcp_command
 from evolve.progress import LogLines, printable
 from evolve.rebinning import rebin_command
+from evolve.reporting import report_command
 from evolve.snapshots import snapshot_command
 from evolve.steering import steer_command
 from evolve.tune_command import tune
@@ -183,6 +184,7 @@ app.command()(tune)
 app.command()(forecast_commands.score)
 app.command()(forecast_commands.train)
 app.command("mcp")(mcp_command)
+app.command("report")(report_command)
 app.command("steer")(steer_command)
 app.command("snapshot")(snapshot_command)
 app.command("rebin")(rebin_command)

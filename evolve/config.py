@@ -221,6 +221,7 @@ class SearchConfig(_Section):
     parameter_selection: _Strategy = DEFAULT_FOR_PARAMETERS
     islands: Annotated[_Count, Field(le=64)] = 4
     bandit: bool = True
+    focus: bool = True
     tuning: Annotated[_Integer, Field(ge=0)] = 6
     plans: bool = True
     guidance: bool = True

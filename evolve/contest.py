@@ -22,7 +22,7 @@ from evolve.config import JudgeConfig
 from evolve.engine import Engine
 from evolve.pool import Pool
 from evolve.progress import speedups
-from evolve.seats import Need
+from evolve.seats import Need, NoAgent
 
 OUR_OWN = ("inductor", "rule", "parameters")  # these may lean on libraries alone, and then hold no cell
 _MOST_REMATCHES = 3
@@ -90,6 +90,12 @@ class Contest:
 
     def need(self, *sources: str) -> Need:
         return Need.to_run(sources, self._task, self._device.kind)
+
+    def can_run(self, source: str) -> bool:
+        """Just now. Raises NoAgent if no kernel at all can run."""
+        if not self._pool.capacity(self.need()):
+            raise NoAgent(f"no agent with {self._device.kind} is taking work")
+        return bool(self._pool.capacity(self.need(source)))
 
     def can_expect_an_agent(self, source: str) -> bool:
         return self._pool.expects(self.need(source))
@@ -234,13 +240,20 @@ class Contest:
     async def _in_their_absence(self, m: Measurement, absent: dict[str, Attempt]) -> Measurement:
         """A holder that dropped out of a race loses its titles only if it also fails by itself."""
         for holder in {each.id: each for each in absent.values()}.values():
-            again = await self._evaluate(holder.id, Candidate(holder.source, library_only=True), Depth.FULL, {})
-            if not again.accepted and holder.mutator != "baseline":
-                self._say(f"{holder.id} no longer passes ({again.reason}): {again.message}")
-                self.on_fall(self._store.record_verdict(holder.id, holder.source, again, {}))
-                self._on_new_best()
+            await self.check_again(holder, keep_figures=True)
         standing = {title: _through_the_baseline(m, h.measurement) for title, h in self._holders([*absent]).items()}
         return dataclasses.replace(m, versus=m.versus | standing)
+
+    async def check_again(self, holder: Attempt, keep_figures: bool = False) -> None:
+        """Give it the full check by itself. If it fails it loses its titles, unless it is a baseline."""
+        m = await self._evaluate(holder.id, Candidate(holder.source, library_only=True), Depth.FULL, {})
+        if keep_figures if m.accepted else holder.mutator == "baseline":
+            return
+        judged = self._store.record_verdict(holder.id, holder.source, _with_resource_use(m, holder.measurement), {})
+        if not m.accepted:
+            self._say(f"{holder.id} no longer passes ({m.reason}): {m.message}")
+            self.on_fall(judged)
+        self._on_new_best()
 
     async def agents_are_well(self, language: str, restart_s: float) -> bool:
         """Whether a kernel that is known to be right can be judged, once agents have had time to start again."""

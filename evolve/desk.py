@@ -5,12 +5,12 @@ import dataclasses
 import weakref
 from typing import Any, Protocol
 
-from archive.records import BEST, Attempt, Call, Question
+from archive.records import BEST, Attempt, Call, Proposal, Question
 from archive.store import Store
 from archive.summary import Best, Scope
 from archive.writer import Writer
 from device_agents.embedding import without_loaders
-from device_agents.languages import LANGUAGES, default_language
+from device_agents.languages import LANGUAGES, default_language, detect_language
 from device_agents.records import InfrastructureError, InputError
 from evolve.config import Config
 from evolve.contest import unconfirmed
@@ -18,6 +18,7 @@ from evolve.director import Director
 from evolve.exporting import matching
 from evolve.front import Front
 from evolve.gates import Gates
+from evolve.search import Search
 from evolve.verdicts import Prompt, Verdict, figures
 from mutators.guidance import IN_USE
 from surrogate.bins import BINS
@@ -35,6 +36,9 @@ class Host(Protocol):
 
     def pause(self, wanted: bool | None) -> bool | None:
         """Whether the run is now paused, or None if there is no run."""
+
+    async def add_model(self, name: str, api_base: str | None) -> list[str]:
+        """A line for each model that the run now has."""
 
 
 class Desk:
@@ -55,7 +59,9 @@ class Desk:
             case "try":
                 return await self.try_out(**arguments)
             case "steer":
-                return self.steer(**arguments)
+                return await self.steer(**arguments)
+            case "add":
+                return (await self.add(**arguments)).to_dict()
         raise InfrastructureError("the live campaign does not know this request; it may be an older kernelfarm")
 
     def _scope(self, task: str | None, device: str | None) -> Scope:
@@ -63,14 +69,33 @@ class Desk:
             raise InputError("the campaign has no task yet; run it first")
         return scopes[0]["task"], scopes[0]["device"]
 
-    def steer(self, pause: bool | None, hint: str | None, clear_hints: bool, task: str | None) -> dict[str, Any]:
+    async def steer(
+        self, pause: bool | None, hint: str | None, clear_hints: bool, task: str | None, model: str | None,
+        api_base: str | None,
+    ) -> dict[str, Any]:  # fmt: skip
         id, hints = self._scope(task, None)[0] if task else None, self._writer.hints
+        models = {"models": await self._host.add_model(model, api_base)} if model else {}
         paused = self._host.pause(pause)
         if clear_hints:
             hints.withdraw(id)
         if hint:
             hints.add(hint, id)
-        return {"live": paused is not None, "paused": bool(paused), "hints": hints.in_force(id)}
+        return {"live": paused is not None, "paused": bool(paused), "hints": hints.in_force(id)} | models
+
+    async def add(self, source: str, name: str, task: str | None) -> Verdict:
+        """Judge a user's kernel as `--start` would have, on the first device that runs its language."""
+        if not task and len(names := {row["name"] for row in self._writer.scopes()}) > 1:
+            raise InputError(f"a kernel is for one task; choose with --task from {', '.join(sorted(names))}")
+        first, backends = self._scope(task, None), LANGUAGES[detect_language(source)].backends
+        scopes = [(row["task"], row["device"]) for row in self._writer.scopes() if row["task"] == first[0]]
+        front = await self._host.front(
+            next((s for s in scopes if self._writer.subject(s)[1].backend in backends), first)
+        )
+        store = front.store
+        id = store.twin_of(source) or store.enter(Proposal(source, "start", note=name), library_only=False)[0]
+        if not store.unjudged(id) and not store.was_cut_short(id):
+            return Verdict(False, "duplicate", _known(store.row(id)), id, best=_best(store))
+        return await self._see_through(front, front.search_in(store.language_of(source)), id)
 
     async def ask(self, kind: str | None, task: str | None, device: str | None, language: str | None) -> Prompt:
         scope = self._scope(task, device)
@@ -126,6 +151,10 @@ class Desk:
             return Verdict(False, row["state"], _not_judged(store, row), best=_best(store))
         for _, _, superseded in earlier:
             store.owe_repair(superseded or "", None)
+        return await self._see_through(front, search, id)
+
+    async def _see_through(self, front: Front, search: Search, id: str) -> Verdict:
+        store = front.store
         await search.judge_now(id)
         if (row := store.row(id))["state"] != "judged":
             raise InfrastructureError(f"it was stored as {id}, but could not be judged: {row['message']}")
@@ -152,11 +181,13 @@ class Desk:
 
 
 def _not_judged(store: Store, row: dict[str, Any]) -> str:
-    twin = store.row(store.twin_of(row["source"]) or row["id"]) if row["state"] == "duplicate" else row
-    if twin["state"] != "judged":
-        return str(row["message"])
+    twin = row["state"] == "duplicate" and store.twin_of(row["source"])
+    return _known(store.row(twin)) if twin else str(row["message"])
+
+
+def _known(twin: dict[str, Any]) -> str:
     outcome = f"ran at {twin['speedup']:.2f}x the baseline" if twin["speedup"] else f"was judged {twin['reason']}"
-    return f"{row['message']}, which {outcome}"
+    return f"the same code as {twin['id']}" + (f", which {outcome}" if twin["state"] == "judged" else "")
 
 
 def _best(store: Store) -> dict[str, Any]:

@@ -53,13 +53,17 @@ def tell(
 ) -> None:
     """Judge an answer to a prompt into the campaign's archive."""
     verdict = api.tell(out, id, read_reply(None if file == "-" else file, "reply"), model=model, config=config)
-    print(json.dumps({"candidate": file} | verdict.to_dict()) if as_json else _shown("\n".join(_lines(file, verdict))))
+    print(json.dumps({"candidate": file} | verdict.to_dict()) if as_json else verdict_text(file, verdict))
     raise typer.Exit(int(not verdict.accepted))
 
 
 def _timed(figures: dict[str, Any]) -> str:
     share = f", {figures['roofline_share']:.0%} of the roofline" if figures["roofline_share"] else ""
     return f"{figures['latency_ms']:.4g} ms, {speedups(figures['speedup'])}{share}"
+
+
+def verdict_text(file: str, verdict: Verdict) -> str:
+    return _shown("\n".join(_lines(file, verdict)))
 
 
 def _lines(file: str, verdict: Verdict) -> list[str]:

@@ -53,7 +53,7 @@ class Director:
         self, problem: Problem, store: Store, settings: SearchConfig, lessons: LessonBook | None, rng: random.Random,
         cost_of: CostOf | None = None,
     ) -> None:  # fmt: skip
-        self.problem, self._store, self._settings, self._rng, self._cost_of = problem, store, settings, rng, cost_of
+        self.problem, self._store, self._settings, self._rng, self.cost_of = problem, store, settings, rng, cost_of
         self._language = language = problem.language
         self.experience = Experience(store, language, settings, lessons)
         self._ported = store.dialogue.ported(language)
@@ -90,7 +90,7 @@ class Director:
     def for_the_desk(self, kind: str | None) -> Question:
         """Raises InputError if there is nothing to ask of that kind."""
         if kind in (None, "repair"):
-            owners = [DESK] if self._cost_of and not kind else [DESK, MODEL]
+            owners = [DESK] if self.cost_of and not kind else [DESK, MODEL]
             if failed := self._store.take_repair(self._language, owners):
                 return self._repair(failed)
             if kind:
@@ -303,7 +303,7 @@ class Director:
     ) -> None:
         if kind in _SHARES and told:
             self._bandits[DESK].observe((kind, ""), reward, 1.0)
-        elif kind in _SHARES and self._cost_of:
+        elif kind in _SHARES and self.cost_of:
             self._bandits[MODEL].observe(
-                (kind, model), reward, self._cost_of(model, usage[0] or 0, usage[1] or 0, usage[2])
+                (kind, model), reward, self.cost_of(model, usage[0] or 0, usage[1] or 0, usage[2])
             )

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from device_agents.languages import languages_in
 from device_agents.records import Candidate, Depth, Device, InfrastructureError, Job, Measurement, Reason, Task
 from evolve.agent_client import Remote
-from evolve.campaign import warnings_about
 from evolve.config import Config
+from evolve.fronts import warnings_about
 from evolve.language_plan import LanguagePlan, why_not
 from evolve.pool import Pool
 from evolve.seats import Need

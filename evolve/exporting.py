@@ -1,6 +1,5 @@
 """Choose a kernel from an archive, and write it out."""
 
-import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +31,7 @@ def export_kernel(out: Path, target: Path, task: str | None, device: str | None,
         raise InputError(f"the exported kernel is a Python file, so its name must end in .py: {target}")
     if target.is_file() and target.stat().st_size and not is_export(target):
         raise InputError(f"{target} exists and is not an earlier export; remove it, or choose another name")
-    with contextlib.closing(queries.connect_read_only(out)) as db:
+    with queries.reading(out) as db:
         scopes = matching(queries.scopes(db), task, device)
         standing = [(scope, queries.holders(db, scope["task"], scope["device"])) for scope in scopes]
     for scope, holders in standing:

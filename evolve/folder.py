@@ -2,20 +2,18 @@
 
 import asyncio
 import contextlib
-import fcntl
 import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from archive import queries
+from archive import lock, queries
 from device_agents.constants import constants
 from device_agents.records import Device, InputError, Task
 
 BEST_FILE = "best.py"
 KERNELS = "kernels"
-VISIT, SERVE = "visit", "serve"
 _MOST_TRIES = 6000
 
 
@@ -29,8 +27,9 @@ def require_usable(folder: Path, tasks: Sequence[Task]) -> None:
                 f"{folder} holds a {BEST_FILE} but no {queries.FILE_NAME}; move it, or choose another --out"
             )
         return
-    with contextlib.closing(queries.connect_read_only(folder)) as db:
+    with queries.reading(folder) as db:
         known = queries.scopes(db)
+    require_not_emptied(folder, known)
     ids, by_name = {task.id for task in tasks}, {task.name: task for task in tasks}
     for run in known:
         if run["task"] not in ids and (task := by_name.get(run["name"])):
@@ -41,6 +40,11 @@ def require_usable(folder: Path, tasks: Sequence[Task]) -> None:
             )
     if known and ids.isdisjoint(run["task"] for run in known):
         raise _taken(folder, known[0]["name"])
+
+
+def require_not_emptied(folder: Path, scopes: Sequence[object]) -> None:
+    if not scopes and (folder / BEST_FILE).exists():
+        raise queries.damaged(folder, f"it is empty, though there is a {BEST_FILE}")
 
 
 def _taken(folder: Path, by: str) -> InputError:
@@ -58,34 +62,31 @@ class Taken(InputError):
     """Another process is the folder's writer. One that is there `briefly` only came to ask or tell."""
 
     def __init__(self, folder: Path, purpose: str) -> None:
-        self.briefly = purpose == VISIT
-        if purpose == SERVE:
+        self.briefly = purpose == lock.VISIT
+        if purpose == lock.SERVE:
             super().__init__(f"`kernelfarm serve` is already running in {folder}; Ctrl-C or SIGTERM ends it")
         else:
             super().__init__(f"a campaign is already running in {folder}; see it with: kernelfarm status {folder}")
 
 
 @contextlib.contextmanager
-def locked(folder: Path, purpose: str = "run") -> Iterator[None]:
-    """Be the folder's one writer. The system frees the lock when its holder dies."""
+def locked(folder: Path, purpose: str = lock.RUN) -> Iterator[None]:
+    """Be the folder's one writer."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        file = (folder / ".lock").open("a+b", buffering=0)
+        fd = os.open(folder / lock.NAME, os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}") from None
-    with file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Taken(folder, os.pread(file.fileno(), 16, 0).decode(errors="replace") or VISIT) from None
-        with contextlib.suppress(OSError):
-            file.truncate(0)
-            file.write(purpose.encode())
+    try:
+        if not lock.take(fd, purpose):
+            raise Taken(folder, holder.purpose if (holder := lock.holder(folder)) else lock.VISIT)
         yield
+    finally:
+        os.close(fd)
 
 
 async def take(
-    stack: contextlib.AsyncExitStack, folder: Path, say: Callable[[str], None], purpose: str = "run"
+    stack: contextlib.AsyncExitStack, folder: Path, say: Callable[[str], None], purpose: str = lock.RUN
 ) -> None:
     """Hold the lock until `stack` closes. A `tell` that has it is waited for."""
     for tries in itertools.count(1):

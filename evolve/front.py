@@ -9,6 +9,7 @@ from archive.store import Store
 from device_agents.baselines import LABELS
 from device_agents.languages import LANGUAGES, default_language, languages_in
 from device_agents.records import Device, Problem, Task, TaskInfo
+from evolve import upgrades
 from evolve.contest import Contest
 from evolve.goals import Goals
 from evolve.keyless_lane import KeylessLane
@@ -39,6 +40,7 @@ class Front:
         self.running, self.goals = Running(means.wake), Goals(store, means.config.search)
         self.failure: Exception | None = None
         self.ready = False  # its baselines have been timed
+        self.outdated = ""  # how its devices' software has changed since its holders were measured
         # From TorchInductor, until they are handed to their search.
         self._seeds: list[Proposal] | None = [] if means.tuning else None
         self._placed: set[str] = set()  # the languages whose first proposals have been handed to their search
@@ -73,6 +75,12 @@ class Front:
             searched, others = [self.store.language_of(tuning.template.source)], []
         for name in dict.fromkeys([*searched, *others]):
             self.search_in(name).proposes |= name in searched
+        self._follow_the_software()
+
+    def _follow_the_software(self) -> None:
+        in_use = self._means.pool.software_on(self.device.kind)
+        self.outdated = upgrades.changes(self.store.software(), in_use) if BEST in self.store.holders else ""
+        self.ready &= not self.outdated
 
     def search_in(self, language: str) -> Search:
         if language not in self.searches:
@@ -107,6 +115,9 @@ class Front:
                 search.running.launch("seeds", self._draw_seeds(need))
 
     async def _prepare(self) -> None:
+        outdated, software = self.outdated, self._means.pool.software_on(self.device.kind)
+        if outdated:
+            self.say(f"measuring the baselines and elites again, as the software has changed: {outdated}")
         info = await self._means.pool.ask(self.need, lambda agent: agent.prepare(self.task, tuple(LABELS)))
         self.say(", ".join(f"{LABELS[name]} takes {ms:.4g} ms" for name, ms in info.baseline_ms.items()))
         for warning in info.warnings[len(self.info.warnings) :]:
@@ -117,8 +128,13 @@ class Front:
             search.director.problem = dataclasses.replace(search.director.problem, info=info)
         if BEST not in self.store.holders:
             await self.contest.enter_baseline(info.baseline_ms)
+        elif outdated:
+            await upgrades.measure_again(self.store, self.contest, info.baseline_ms)
+        for versions in software[:1]:
+            self.store.record_software(versions if outdated else versions | self.store.software())
         self.running.launch("catching up", self.contest.catch_up(self.store.unchallenged()))
         self.ready = True
+        self._follow_the_software()
 
     async def _draw_seeds(self, need: Need) -> None:
         seeds: list[tuple[str, str]] = []

@@ -23,12 +23,13 @@ class Goals:
             return f"the target of {wanted.target_speedup:g}x was reached"
         if wanted.roofline_share and (m.roofline_share or 0.0) >= wanted.roofline_share:
             return f"the best is at {wanted.roofline_share:.0%} of the roofline or more"
-        if wanted.stall and self._since(best.id) >= wanted.stall:
+        if wanted.stall and self.since_the_best() >= wanted.stall:
             return f"the search stalled, with no new best in {wanted.stall} candidates"
         return None
 
-    def _since(self, best: str) -> int:
-        judged = self._store.tally.judged[self._store.scope].total()
+    def since_the_best(self) -> int:
+        """How many have been judged since the title last changed hands."""
+        best, judged = self._store.holders[BEST].id, self._store.tally.judged[self._store.scope].total()
         if best != self._best:
             self._best, self._judged_by_then = best, judged - self._store.judged_since_the_best()
         return judged - self._judged_by_then

@@ -1,6 +1,5 @@
 """An archive's results, as forecasters learn from them and are scored on them."""
 
-import contextlib
 import json
 import os
 from collections.abc import Iterator
@@ -29,7 +28,7 @@ def teach_task(learner: Learner, store: Store) -> None:
 
 def teach_prior(learner: Learner, path: Path, tasks: set[str]) -> None:
     """From another campaign's archive: these `tasks` on any device, and others as far as there is room."""
-    with contextlib.closing(queries.connect_read_only(path)) as db:
+    with queries.reading(path) as db:
         scopes = sorted(queries.scopes(db), key=lambda row: row["task"] not in tasks)
         for row in reversed(scopes[:_MOST_SCOPES]):
             scope = row["task"], row["device"]
@@ -42,7 +41,7 @@ def read_labelled(path: str | os.PathLike[str]) -> list[Labelled]:
 
     The anchor is the one that it was forecast against, or else its nearest timed ancestor on the same device.
     """
-    with contextlib.closing(queries.connect_read_only(Path(path).expanduser())) as db, db.atomic():
+    with queries.reading(Path(path).expanduser()) as db, db.atomic():
         return [each for scope in queries.scopes(db) for each in _labelled(db, scope)]
 
 

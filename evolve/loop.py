@@ -10,7 +10,10 @@ from archive.records import BEST
 from archive.summary import Summary
 from archive.writer import Writer
 from device_agents.records import InfrastructureError, InputError
+from evolve import focus
+from evolve.file_systems import Room
 from evolve.front import Front
+from evolve.fronts import Fronts
 from evolve.gates import MODEL
 from evolve.means import Means
 from evolve.pace import Pace
@@ -23,17 +26,16 @@ _REDRAW_S = 0.5
 
 
 class Loop:
-    """`fronts` may grow: `admit` is called after each change in the pool, with a place for the work that it starts."""
-
     def __init__(
-        self, fronts: list[Front], means: Means, writer: Writer, budget: int | None, woken: asyncio.Event,
-        admit: Callable[[Running], None], progress: Progress,
+        self, fronts: Fronts, means: Means, writer: Writer, budget: int | None, woken: asyncio.Event, room: Room,
+        progress: Progress,
     ) -> None:  # fmt: skip
-        self._fronts, self._means, self._pool, self._budget = fronts, means, means.pool, budget
+        self._fronts, self._means, self._pool, self._budget = fronts.all, means, means.pool, budget
+        self._admit, self._write_the_owed, self._room = fronts.admit, fronts.write_the_owed, room
         self._writer, self._tally = writer, writer.tally
         self.publish: Callable[[Summary], None] = lambda summary: None
         self.paused = False  # nothing new is proposed or judged
-        self._woken, self._admit, self._progress = woken, admit, progress
+        self._woken, self._progress = woken, progress
         self._admitting = Running(self._note_change)
         self._pool.on_change, self._pool_changed = self._note_change, True
         self._phase, self._drawn_at = "", 0.0
@@ -105,14 +107,20 @@ class Loop:
 
     def _turn(self) -> str | None:
         """Start all that can be started. Returns why the run is over, if it is."""
-        if self._budget is not None and self._tally.outcomes.total() >= self._budget:
+        if outdated := [front for front in self._live if front.outdated]:  # whatever is spent, the figures must be true
+            for front in outdated:
+                front.open()
+        elif self._budget is not None and self._tally.outcomes.total() >= self._budget:
             answering = self._means.models and not self._means.models.outage
             paying = answering and any(search.running.count("ask") for _, search in self._searches)
             ranking = any(search.running.count("judge") for _, search in self._searches)  # a template, once tuned
             return None if paying or ranking else f"the budget of {self._budget} candidates is spent"
         limit_s = self._means.config.search.device_time
         if limit_s and self._tally.device_s >= limit_s and any(BEST in front.store.holders for front in self._live):
-            return f"the {limit_s:g} s of device time are spent"
+            return None if outdated else f"the {limit_s:g} s of device time are spent"
+        if lack := self._room.lacking():
+            self._enter(f"waiting for room on the disk ({lack})")
+            return None
         for front in self._live:
             if front.ready or (self._pool.capacity(front.need) and (self.free() > 0 or BEST in front.store.holders)):
                 front.open()
@@ -139,7 +147,10 @@ class Loop:
 
     def _hungry(self) -> list[tuple[Front, Search, int]]:
         slots = ((f, s, self._pool.capacity(f.need_of(s))) for f, s in self._unfinished if s.hungry)
-        return [(front, search, count) for front, search, count in slots if count and (front.ready or search.proposes)]
+        able = [(front, search, count) for front, search, count in slots if count and (front.ready or search.proposes)]
+        focused = self._means.config.search.focus and len(able) > 1
+        resting = focus.resting([front for front, _, _ in able]) if focused else set()
+        return [each for each in able if each[0] not in resting]
 
     def _feed(self, hungry: list[tuple[Front, Search, int]]) -> None:
         free = self.free()
@@ -179,3 +190,5 @@ class Loop:
             self._drawn_at = time.monotonic()
             self.publish(summary := self._tally.summary())
             self._progress.update(summary)
+            with contextlib.suppress(OSError):
+                self._write_the_owed()

@@ -1,6 +1,5 @@
 """The MCP tools that block, as the worker runs them. Arguments and results are plain data."""
 
-import contextlib
 import dataclasses
 from pathlib import Path
 from typing import Any
@@ -41,7 +40,7 @@ def start(
     )  # fmt: skip
     settings = plan.config
     if (Path(out) / queries.FILE_NAME).is_file():
-        with contextlib.closing(queries.connect_read_only(Path(out))) as db:
+        with queries.reading(Path(out)) as db:
             settings = settings.resumed(queries.last_settings(db))
     keyless = settings.model_copy(update={"llm": LlmConfig()})  # the agent is the model
     api.carry_out(dataclasses.replace(plan, config=keyless), LogLines())

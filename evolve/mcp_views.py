@@ -60,7 +60,7 @@ def verdict(fields: Mapping[str, Any]) -> View:
 
 
 def _opened(out: Path) -> contextlib.closing[Database]:
-    return contextlib.closing(queries.connect_read_only(out))
+    return queries.reading(out)
 
 
 def _scope(db: Database, task: str | None, device: str | None) -> dict[str, Any]:

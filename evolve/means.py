@@ -41,6 +41,11 @@ class Directors:
             self._known[key] = Director(problem, store, self._settings, self._lessons, rng, self._cost_of)
         return self._known[key]
 
+    def serve_a_model(self, cost_of: CostOf) -> None:
+        self._cost_of = cost_of
+        for director in self._known.values():
+            director.cost_of = cost_of
+
     def close(self) -> None:
         if self._lessons:
             self._lessons.close()
@@ -72,7 +77,7 @@ class Surrogate:
         return self._known[key]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Means:
     """`within_budget` says whether all that is being judged fits in the budget. `tuning` is all that is searched."""
 

@@ -31,26 +31,44 @@ class Models:
         self.replies = self.lanes = 0
         self._funded = list(self.names)  # those whose quota has not run out
         self._caps = Caps(config.max_total_tokens, config.max_cost_usd)
-        self._clients = {
-            name: self._client(name) for name in (*self.names, config.forecast and config.forecast_model) if name
-        }
+        used = (*self.names, config.forecast and config.forecast_model)
+        self._settings = {name: config.settings_of(name) for name in used if name}
+        self._clients = {name: self._client(own) for name, own in self._settings.items()}
 
-    def _client(self, name: str) -> ModelClient:
-        own = self._config.settings_of(name)
+    def _client(self, own: ModelConfig) -> ModelClient:
         return ModelClient(
-            name, api_base=own.api_base, temperature=own.temperature, max_tokens=own.max_tokens,
+            own.model, api_base=own.api_base, temperature=own.temperature, max_tokens=own.max_tokens,
             timeout_s=self._config.timeout, price=_price(own), default_price=_price(self._config), on_wait=self._say,
         )  # fmt: skip
 
     async def start(self) -> None:
         """Raises InputError for an unknown provider, a missing key, or a cap on money that could not be kept."""
-        for name, client in self._clients.items():
-            await client.start()
-            if self._config.max_cost_usd is not None and client.price is None:
-                raise InputError(
-                    f'a cap on money needs the price of the model "{name}", and none is known: set input_price and'
-                    " output_price (dollars for a million tokens) under llm in farm.yaml, or cap tokens instead"
-                )
+        for client in self._clients.values():
+            await self._start(client)
+
+    async def _start(self, client: ModelClient) -> None:
+        await client.start()
+        if self._config.max_cost_usd is not None and client.price is None:
+            raise InputError(
+                f'a cap on money needs the price of the model "{client.model}", and none is known: set input_price and'
+                " output_price (dollars for a million tokens) under llm in farm.yaml, or cap tokens instead"
+            )
+
+    async def add(self, own: ModelConfig) -> None:
+        """Let one more propose, or one whose quota has been renewed. Raises as `start` does, having changed nothing."""
+        name = own.model
+        if name not in self._clients:
+            client = self._client(own)
+            try:
+                await self._start(client)
+            except BaseException:
+                await client.close()
+                raise
+            self._settings[name], self._clients[name] = own, client
+        elif name in self._funded or own.api_base not in (None, self._settings[name].api_base):
+            raise InputError(f'the run already has the model "{name}", at {self._clients[name].address}')
+        self.names = tuple(dict.fromkeys((*self.names, name)))
+        self._funded = list(dict.fromkeys((*self._funded, name)))
 
     async def close(self) -> None:
         for client in self._clients.values():
@@ -100,7 +118,7 @@ class Models:
         schema: Mapping[str, object] | None = None,
     ) -> Reply:  # fmt: skip
         """As `ModelClient.complete`. Also raises CapReached, and if `patient`, ModelOut to have another asked."""
-        client, limit = self._clients[name], self._config.settings_of(name).max_tokens
+        client, limit = self._clients[name], self._settings[name].max_tokens
         most = most_tokens(messages), limit or LONG_REPLY_TOKENS
         most_usd = client.highest_price.of(*most) if client.highest_price else 0.0
         async with self._caps.room_for((sum(most), most_usd), certain=limit is not None):

@@ -134,6 +134,10 @@ class Pool:
         """Each device that has been seen, with its agent's label, in the configuration's order."""
         return [(seat.member.label, seat.device) for seat in self._seats.all if not seat.member.leaving]
 
+    def software_on(self, kind: str) -> list[dict[str, str]]:
+        """Of each device of that kind that is serving."""
+        return [seat.device.software for seat in self._seats.serving(Need(kind))]
+
     @property
     def absent(self) -> list[str]:
         return [member.label for member in self._members.values() if not member.up and not member.leaving]

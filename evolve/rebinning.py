@@ -36,7 +36,7 @@ def rebin(
     name is looked up there, then among the built-in axes, and then among those that the archive has had.
     """
     home, configured = Path(out).expanduser(), load_config(config).search.grid
-    with contextlib.closing(queries.connect_read_only(home)) as db:
+    with queries.reading(home) as db:
         earlier = [Grid.from_json(text) for (text,) in db.execute("SELECT axes FROM grids ORDER BY number")]
     grid = configured if axes is None else _chosen(axes, earlier, configured)
     if grid is None:
@@ -50,7 +50,7 @@ def rebin(
             remedy = "try again when its `ask` or `tell` is done" if taken.briefly else f"stop it first: {taken}"
             raise InputError(f"a live campaign cannot be re-binned; {remedy}") from None
         Writer(path, None, grid).close()
-        return summarise(stack.enter_context(contextlib.closing(queries.connect_read_only(path))))
+        return summarise(stack.enter_context(queries.reading(path)))
 
 
 def _chosen(axes: str | Sequence[str | Mapping[str, Any]], earlier: list[Grid], configured: Grid | None) -> Grid:
@@ -79,7 +79,7 @@ def rebin_command(
     if as_json:
         print(json.dumps(summary.to_dict()), flush=True)
     else:
-        with contextlib.closing(queries.connect_read_only(out.expanduser())) as db:
+        with queries.reading(out.expanduser()) as db:
             now = queries.grid(db)
         print(printable(f"The grid's axes are now: {', '.join(now[1].names if now else ()) or 'none'}."))
         Console(width=None if sys.stdout.isatty() else 200).print(terminal.summary_table(summary))

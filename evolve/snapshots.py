@@ -17,7 +17,7 @@ from device_agents.records import InfrastructureError, InputError
 def snapshot(out: str | os.PathLike[str], to: str | os.PathLike[str]) -> Path:
     """Write the archive as it is now into the new folder `to`, which every command then takes as a campaign."""
     home = Path(to).expanduser()
-    with contextlib.closing(queries.connect_read_only(Path(out).expanduser())) as db:
+    with queries.reading(Path(out).expanduser()) as db:
         try:
             if home.exists() and (not home.is_dir() or any(home.iterdir())):
                 raise InputError(f"{home} already exists; a snapshot needs a new or empty folder")
@@ -31,7 +31,7 @@ def snapshot(out: str | os.PathLike[str], to: str | os.PathLike[str]) -> Path:
                 with contextlib.closing(sqlite3.connect(draft)) as copy:
                     db.conn.backup(copy)  # in one step, and so from one moment
                     copy.execute("PRAGMA journal_mode = DELETE")
-            except sqlite3.Error as error:
+            except sqlite3.OperationalError as error:
                 raise InfrastructureError(f"cannot copy the archive to {home}: {error}") from None
             draft.replace(home / queries.FILE_NAME)
     return home

@@ -105,7 +105,7 @@ def _yields_table(yields: list[Yield]) -> Table:
 
 
 def summary_table(summary: Summary) -> RenderableType:
-    standing = _standing(summary)
+    standing = _standing(summary, _state(summary))
     return Group(standing, "", _yields_table(summary.yields)) if summary.yields else standing
 
 
@@ -116,7 +116,13 @@ def follow(summaries: Iterable[Summary]) -> None:
             live.update(summary_table(summary), refresh=True)
 
 
-def _standing(summary: Summary, most_results: int | None = None) -> RenderableType:
+def _state(summary: Summary) -> tuple[str, RenderableType]:
+    if summary.live:
+        return "live", Text(printable(summary.live), "green" if summary.live == "searching" else "yellow")
+    return "stopped", summary.stopped or "without a word, as after a kill or in a snapshot; the same command resumes"
+
+
+def _standing(summary: Summary, *state: tuple[str, RenderableType], most_results: int | None = None) -> RenderableType:
     several = len(summary.results) > 1
     rows: list[tuple[str, RenderableType]] = [] if several else [("task", summary.task), ("device", summary.device)]
     rows += _best_rows(summary.best) if summary.best and not several else []
@@ -126,10 +132,7 @@ def _standing(summary: Summary, most_results: int | None = None) -> RenderableTy
         rows.append(("not judged", ", ".join(f"{count:,} {state}" for state, count in summary.unjudged.items())))
     rows += [("cells", _cells(result.elites)) for result in summary.results if not several]
     rows += _surrogate_rows(summary.surrogate)
-    rows += [
-        ("spend", f"{duration(summary.device_seconds)} of device time; {spend(summary)}"),
-        *([("stopped", summary.stopped)] if summary.stopped else []),
-    ]
+    rows += [("spend", f"{duration(summary.device_seconds)} of device time; {spend(summary)}"), *state]
     return Group(_results_table(summary.results, most_results), "", _rows(rows)) if several else _rows(rows)
 
 

@@ -62,7 +62,7 @@ def plan_tuning(
 def _read_prior(path: Path, template: Template) -> list[Speeds]:
     if not path.is_dir() and path.name != queries.FILE_NAME:
         return [prior_for(template.space, read_recording(path, "prior"))]
-    with contextlib.closing(queries.connect_read_only(path)) as db:
+    with queries.reading(path) as db:
         scopes = (_judged(db, scope)[-_MOST_PRIOR_POINTS:] for scope in queries.scopes(db))
         found = [{p: a.measurement.fitness for a in each if (p := template.point_of(a.source))} for each in scopes]
     if not any(any(speeds.values()) for speeds in found):
@@ -96,7 +96,7 @@ def tune(plan: Plan, out: Path | None, repeats: int, progress: Progress) -> Iter
 
 
 def _traces(plan: Plan, keep: bool) -> list[DeviceTrace]:
-    with contextlib.closing(queries.connect_read_only(plan.out)) as db:
+    with queries.reading(plan.out) as db:
         scopes = [scope for scope in queries.scopes(db) if scope["task"] == plan.tasks[0].id]
         return [_trace(db, scope, plan, keep and scope is scopes[0]) for scope in scopes]
 

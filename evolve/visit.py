@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
-from archive import queries
+from archive import lock, queries
 from archive.records import BEST
 from archive.store import Store
 from archive.summary import Scope
@@ -72,6 +72,9 @@ class Visit:
         if wanted is not None:
             raise InputError(f"no run is live in {self._out}, so there is none to pause or let go on")
 
+    async def add_model(self, name: str, api_base: str | None) -> list[str]:
+        raise InputError(f"no run is live in {self._out}; give the model to the next one, with run --model")
+
     async def pool(self) -> Pool:
         async with self._opening:
             if self._pool is None:
@@ -100,7 +103,9 @@ class Visit:
 
 
 def _campaign_folder(path: Path) -> Path:
-    queries.connect_read_only(path).close()
+    with queries.reading(path) as db:
+        if path.is_dir():
+            folder.require_not_emptied(path, queries.scopes(db))
     if not path.is_dir() and path.name != queries.FILE_NAME:
         raise InputError(f"{path} is a file; expected a campaign's folder")
     return path if path.is_dir() else path.parent
@@ -115,10 +120,10 @@ async def put(out: Path, request: Message, config: Config, say: Say) -> Message:
         since += time.monotonic() - sent_at  # time spent on being served is no waiting
         async with contextlib.AsyncExitStack() as stack:
             with contextlib.suppress(folder.Taken):
-                stack.enter_context(folder.locked(out, folder.VISIT))
+                stack.enter_context(folder.locked(out, lock.VISIT))
                 visit = await stack.enter_async_context(Visit(out, config, say))
                 desk = Desk(visit.writer, visit.config, visit, confirms=True)
-                if request["do"] in ("tell", "try"):  # others need not wait while this one is judged
+                if request["do"] in ("tell", "try", "add"):  # others need not wait while this one is judged
                     await stack.enter_async_context(Listener(out, desk.answer, say))
                 return await desk.answer(request)
         if time.monotonic() > since + _LONGEST_WAIT_S:
@@ -131,7 +136,7 @@ async def put(out: Path, request: Message, config: Config, say: Say) -> Message:
 async def serve(out: Path, config: Config, time_s: float | None, say: Say) -> None:
     """Answer requests until `time_s` is up, with the judge kept warm between them. It proposes nothing."""
     async with contextlib.AsyncExitStack() as stack:
-        await folder.take(stack, out := _campaign_folder(out), say, folder.SERVE)
+        await folder.take(stack, out := _campaign_folder(out), say, lock.SERVE)
         visit = await stack.enter_async_context(Visit(out, config, say))
         await visit.pool()
         async with Listener(out, Desk(visit.writer, visit.config, visit, confirms=True).answer, say):

@@ -154,7 +154,9 @@ class Guide:
         return Variant(number, regions, note)
 
     def _select(self, condition: str, **parameters: Any) -> list[Variant]:
-        rows = self._rows.select(f"{condition} ORDER BY number", "number, regions, note, uses, gain, best", **parameters)
+        rows = self._rows.select(
+            f"{condition} ORDER BY number", "number, regions, note, uses, gain, best", **parameters
+        )
         return [
             Variant(r["number"], json.loads(r["regions"]), r["note"], r["uses"], r["gain"], r["best"]) for r in rows
         ]

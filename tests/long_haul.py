@@ -13,7 +13,7 @@ from tests.forecast_trial import sure_of
 from tests.replayed_device import ReplayedDevice, kernel
 
 TINY = kernel(5)
-_WORDS = "tile unroll prefetch stream fuse split pack align hoist block rows columns lanes threads stores loads".split()
+_WORDS = re.findall(r"\w+", "tile unroll prefetch stream fuse split pack align hoist block rows lanes threads stores")
 _BODIES = (
     "",
     "\n#pragma omp parallel for\nfor (int k = 0; k < 2; k++) {}\n",

@@ -89,6 +89,7 @@ class ReplayedDevice:
 
     def __init__(self, folder, seed=None, delay_s=0.0, kind="replayed", backend="cpu", languages=("cpp",), name="lab"):
         self.seed, self.delay_s, self.kind, self.backend, self.languages = seed, delay_s, kind, backend, languages
+        self.software = {"g++": "12"}
         self.jobs, self.busy, self.away, self.deaths = [], False, "", 0
         self.answering = threading.Event()  # while it is clear, no renewal is answered and no work is begun
         self.answering.set()
@@ -113,7 +114,7 @@ class ReplayedDevice:
 
     def device(self):
         tools = tuple(Toolchain(language, "replayed") for language in self.languages)
-        return Device(self.kind, self.kind, self.backend, "avx2", 2, 1 << 30, toolchains=tools)
+        return Device(self.kind, self.kind, self.backend, "avx2", 2, 1 << 30, toolchains=tools, software=self.software)
 
     def describe(self, task):
         spec = (TensorSpec("x", (4099,), "float32"),)

@@ -78,7 +78,9 @@ class LessonBook:
         with self._lock:
             if time.monotonic() >= self._read_at + self._rest_s:
                 self._read_at, self._recalled = time.monotonic(), {}
-            if (key := (problem.task.id, problem.device.kind, problem.language, bottleneck, limit)) not in self._recalled:
+            if (
+                key := (problem.task.id, problem.device.kind, problem.language, bottleneck, limit)
+            ) not in self._recalled:
                 self._recalled[key] = self._use("read", read) or []
             found = self._recalled[key]
         return general[: limit - len(found)] + found

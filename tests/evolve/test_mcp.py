@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import fcntl
 import json
 import os
 import signal
@@ -15,6 +14,7 @@ import pytest
 from mcp import Client, StdioServerParameters
 
 import evolve
+from archive import lock
 from device_agents.records import InputError
 from evolve import api, mcp_calls, mcp_views
 from evolve.config import Config, SearchConfig
@@ -77,10 +77,7 @@ def running():
 
 
 def is_free(out):
-    with (out / ".lock").open() as file, contextlib.suppress(BlockingIOError):
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return True
-    return False
+    return lock.holder(out) is None
 
 
 def test_an_agent_begins_from_nothing_and_reaches_a_new_elite_and_best(task, out, replayed, tmp_path):

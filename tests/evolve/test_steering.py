@@ -1,4 +1,4 @@
-"""Pausing and hints, on a replayed device, with a scripted LLM."""
+"""Steering a campaign, on a replayed device, with a scripted LLM."""
 
 import itertools
 import signal
@@ -7,7 +7,7 @@ import time
 import pytest
 
 import evolve
-from tests.command import count, fenced, json_lines, kernelfarm, start, wait_until
+from tests.command import count, fenced, json_lines, kernelfarm, query, start, wait_until
 from tests.replayed_device import TASK, kernel
 from tests.scripted_llm import ScriptedLLM
 
@@ -68,6 +68,9 @@ def test_hints_are_kept_by_task_bounded_and_withdrawn(task, out, replayed, tmp_p
         ({"hint": "x" * 1001}, "this has 1,001"),
         ({"hint": "x", "task": "nonesuch"}, "nonesuch"),
         ({"hint": "x", "pause": True}, "no run is live"),
+        ({"hint": "x", "model": "openai/m"}, "no run is live"),
+        ({"hint": "x", "api_base": "http://127.0.0.1:1"}, "give its name"),
+        ({"hint": "x", "kernel": "missing.py"}, "missing.py"),
     ],
 )
 def test_a_bad_request_changes_nothing(task, out, replayed, options, cause):
@@ -75,3 +78,43 @@ def test_a_bad_request_changes_nothing(task, out, replayed, options, cause):
     with pytest.raises(evolve.InputError, match=cause):
         evolve.steer(out, **options)
     assert count(out, "hints") == 0
+
+
+def test_a_keyless_run_is_given_a_kernel_and_then_two_models(task, out, replayed, tmp_path):
+    numbers, replayed.delay_s = itertools.count(), 0.1
+    (mine := tmp_path / "mine.py").write_text(kernel(3))
+    first, second = (ScriptedLLM(lambda *_: fenced(kernel(2, extra=f"N = {next(numbers)}"))) for _ in range(2))
+    live = start("run", task, "--out", out, "--time", "3m", "--config", replayed.config)
+    try:
+        with first, second:
+            wait_until(lambda: count(out, "attempts") > 2)
+            assert evolve.steer(out, pause=True, kernel=mine)["kernel"]["new_best"]
+            wait_until(lambda: evolve.status(out).live == "paused")
+            with pytest.raises(evolve.InputError, match="no provider is known"):
+                evolve.steer(out, model="nonesuch", pause=False)
+            added = kernelfarm("steer", out, "--model", "openai/one", "--api-base", first.url)
+            assert f"paused.\nmodel openai/one at {first.url}" in added.stdout and not first.requests
+            evolve.steer(out, pause=False)
+            wait_until(lambda: evolve.status(out).best.latency_ms == 2)
+            assert len(evolve.steer(out, model="openai/two", api_base=second.url)["models"]) == 2
+            wait_until(lambda: query(out, "SELECT 1 FROM attempts WHERE model = 'openai/two'"))
+            assert {each["model"] for each in second.requests} == {"two"}
+            with pytest.raises(evolve.InputError, match="already has the model"):
+                evolve.steer(out, model="openai/two")
+    finally:
+        live.kill()
+        live.communicate()
+    killed = kernelfarm("status", out, "--watch")
+    assert "as after a kill" in killed.stdout and evolve.status(out).live is None
+
+
+def test_a_stopped_campaign_is_given_kernels(task, out, replayed, tmp_path):
+    (other := tmp_path / "other.py").write_text(TASK.replace("4099", "77"))
+    evolve.run([task, other], out, budget=4, config=replayed.config, quiet=True)
+    (mine := tmp_path / "mine.py").write_bytes(b"\xef\xbb\xbf" + kernel(3).replace("\n", "\r\n").encode())
+    with pytest.raises(evolve.InputError, match="choose with --task from double_relu, other"):
+        evolve.steer(out, kernel=mine, config=replayed.config)
+    assert evolve.steer(out, kernel=mine, task="other", config=replayed.config)["kernel"]["best"]["confirmed"]
+    assert query(out, "SELECT task_name, note FROM attempts WHERE mutator = 'start'") == [("other", "mine.py")]
+    again = kernelfarm("steer", out, "--kernel", mine, "--task", "other", "--config", replayed.config)
+    assert again.returncode == 1 and "which ran at 3.33x the baseline" in again.stdout
