@@ -11,7 +11,7 @@ from archive.records import BEST, Attempt
 from device_agents.records import InputError
 
 LONGEST = 1000  # steps
-_MOST_PAIRS = 4_000_000  # of lines to compare: difflib's time can grow with their product, or faster
+MOST_PAIRS = 4_000_000  # of lines to compare: difflib's time can grow with their product, or faster
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def gain(before: Attempt | None, after: Attempt) -> float | None:
     return None
 
 
-def diff(before: Attempt, after: Attempt, most_pairs: int = _MOST_PAIRS) -> str:
+def diff(before: Attempt, after: Attempt, most_pairs: int = MOST_PAIRS) -> str:
     """A unified diff of their sources. For two that are too long to compare, it is one hunk that spans all changes."""
     old, new = ([f"{line}\n" for line in each.source.removesuffix("\n").split("\n")] for each in (before, after))
     if len(old) * len(new) <= most_pairs:

@@ -31,7 +31,8 @@ _SCRIPTS = ("dom", "figures", "code", "kernel", "grid", "charts", "campaign", "m
 
 def document(out: Path, task: str | None, other: Path | None, diagnose: kernels.Diagnose) -> str:
     paths, pack = [out] if other is None else [out, other], Pack()
-    with contextlib.ExitStack() as stack:
+    suspects = Path(" or ".join(map(str, paths)))  # SQLite does not say which file it found damaged
+    with queries.naming_damage(suspects), contextlib.ExitStack() as stack:
         sides = []
         for path, name in zip(paths, _names(paths), strict=True):
             db = stack.enter_context(contextlib.closing(queries.connect_read_only(path)))

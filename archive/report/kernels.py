@@ -25,7 +25,6 @@ _AS_STORED = ("id", "task", "mutator", "language", "depth", "reason", "speedup",
 _MOST_READ = 300_000_000  # characters of source, before they are cut
 _MOST_FACTS = 120
 _MOST_REPAIRS = 10  # untimed steps to look past, for one to compare with
-_MOST_PAIRS = 500_000  # of lines, for one close diff
 _DIFFING_S = 3.0  # of processor time, after which each diff is one hunk
 _LAST = 100_000  # a rank
 _STEP = 20  # an elite's parent is wanted as much as an elite that ranks this many times lower
@@ -79,7 +78,7 @@ class Kernels:
             "gain": lineage.gain(timed, attempt),
             "rough": "screen" in (m.depth, timed and timed.measurement.depth),
             "source": _excerpt(attempt.source, "source"),
-            "diff": parent and _excerpt(self._diff(parent, attempt), "diff"),
+            "diff": parent and self._diff(parent, attempt),
             "call": self._call(attempt.call),
             "over": _ratios(m.speedup),
             "versus": _ratios(m.versus),
@@ -100,13 +99,15 @@ class Kernels:
             attempt = lineage.parent_of(self._db, attempt)
         return None
 
-    def _diff(self, before: Attempt, after: Attempt) -> str:
+    def _diff(self, before: Attempt, after: Attempt) -> dict[str, Any]:
         if before.source == after.source:
-            return ""
+            return _excerpt("", "diff")
+        old, new = (each.source.count("\n") + 1 for each in (before, after))
+        coarse = old * new > lineage.MOST_PAIRS or self._diffing_s > _DIFFING_S
         start = time.thread_time()
-        text = lineage.diff(before, after, _MOST_PAIRS if self._diffing_s < _DIFFING_S else 0)
+        text = lineage.diff(before, after, 0 if coarse else lineage.MOST_PAIRS)
         self._diffing_s += time.thread_time() - start
-        return text.split("\n", 2)[-1]  # without the names of its two sides
+        return _excerpt(text.split("\n", 2)[-1], "diff") | {"coarse": coarse}  # without the names of its two sides
 
     def _call(self, number: int | None) -> dict[str, Any] | None:
         sql = "SELECT kind, tokens_in, tokens_out, cost_usd, seconds, truncated, reply FROM llm_calls WHERE number = ?"

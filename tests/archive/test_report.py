@@ -8,7 +8,7 @@ import sqlite3
 import pytest
 
 import archive
-from archive.report import kernels
+from archive.report import charts, kernels
 from device_agents.records import InputError
 from evolve.reporting import report
 from tests.archive.reported import PRICED, changed_fixture, data_in, descendants
@@ -86,6 +86,17 @@ def test_bad_input_is_named_and_nothing_is_written(tmp_path):
     assert not (tmp_path / "r.html").exists()
 
 
+def test_a_damaged_archive_is_named(tmp_path):
+    out = changed_fixture(tmp_path / "out")
+    with contextlib.closing(sqlite3.connect(out / "archive.db")) as db:
+        sql = "SELECT (rootpage - 1) * page_size FROM sqlite_schema, pragma_page_size WHERE name = 'forecasts'"
+        (offset,) = db.execute(sql).fetchone()
+    with (out / "archive.db").open("r+b") as file:
+        os.pwrite(file.fileno(), b"\xff" * 100, offset)
+    with pytest.raises(InputError, match=r"out/archive\.db is damaged"):
+        report(out, tmp_path / "r.html")
+
+
 def test_a_deep_lineage_is_cut_and_every_elite_is_kept(tmp_path):
     out = changed_fixture(tmp_path / "out", descendants(5000, "'x = ' || i", "i % 250 = 0"))
     held = data_in(report(out, tmp_path / "r.html"))["kernels"]
@@ -99,12 +110,14 @@ def test_huge_kernels_that_do_not_compress_leave_the_slowest_out(tmp_path):
     held = data_in(file)["kernels"]
     assert file.stat().st_size < MOST_BYTES
     assert "n79" in held and "n1" not in held
+    assert not held["n80"]["diff"]["coarse"] and held["n80"]["diff"]["cut"]
     assert len(held["n80"]["source"]["text"]) + held["n80"]["source"]["cut"] == 1_000_000
 
 
-def test_of_many_tasks_each_has_its_result_and_any_one_can_have_the_charts(tmp_path):
+def test_of_many_tasks_each_has_its_result_and_any_one_can_have_the_charts(tmp_path, monkeypatch):
+    monkeypatch.setattr(charts, "MOST_FIGURES", 10)
     out = changed_fixture(tmp_path / "out", MANY_TASKS)
     page = data_in(report(out, tmp_path / "r.html"))["page"]
-    assert len(page["subjects"]) == 201 > page["about"]["charted"] > 10
+    assert len(page["subjects"]) == 201 > page["about"]["charted"] > 1
     page = data_in(report(out, tmp_path / "r.html", task="task 199"))["page"]
     assert ([each["title"] for each in page["subjects"]], page["about"]["charted"]) == (["task 199"], 1)

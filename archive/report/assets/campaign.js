@@ -13,7 +13,8 @@ const RESULT = [
 
 function masthead() {
   const { about, totals } = page;
-  const state = totals.stopped ? `Stopped: ${totals.stopped}.` : about.searches ? "Its run was still going, or had been killed." : "No run has begun.";
+  const ended = totals.stopped ? `Stopped: ${totals.stopped}.` : "Stopped without a word, as after a kill or in a snapshot.";
+  const state = totals.live ? `It was live: ${totals.live}.` : about.searches ? ended : "No run has begun.";
   const figures = [
     [count(totals.evaluations), "judged"],
     [count(totals.accepted), "accepted"],

@@ -64,10 +64,11 @@ function listing(kind, lines, show) {
   return [h(`pre.${kind}`, { tabindex: 0 }, lines.slice(0, MOST_LINES).map(show)), more > 0 && quiet(`${counted(more, "more line")} not shown.`)];
 }
 
-function diff({ text, cut }) {
+function diff({ text, cut, coarse }) {
   if (!text) return quiet("The same code as its parent.");
   const kind = (line) => ({ "+": "added", "-": "removed", "@": "hunk" })[line[0]] ?? "";
-  return [listing("diff", text.replace(/\n$/, "").split("\n"), (line) => hanging(h(`span.line.${kind(line)}`, line, "\n"))), cutShort(cut)];
+  const why = coarse && h("p.notice", "Not compared line by line, to save time. This spans all that changed.");
+  return [why, listing("diff", text.replace(/\n$/, "").split("\n"), (line) => hanging(h(`span.line.${kind(line)}`, line, "\n"))), cutShort(cut)];
 }
 
 function cutShort(cut) {
