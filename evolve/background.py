@@ -125,11 +125,15 @@ class BackgroundRun:
         return f"<BackgroundRun in {self._shown_as}: {printable(self._state())}>"
 
     def _repr_html_(self) -> str | None:
+        running = self.running
         try:
-            figures = dataclasses.replace(self.summary(), stopped=self._state())
+            figures = self.summary()
         except InputError:  # the folder has since been removed
             return None
-        return f"<p><b>Search</b> in <code>{html.escape(self._shown_as)}</code></p>\n{figures._repr_html_()}"
+        if not running:  # the archive does not know how a process was killed
+            figures = dataclasses.replace(figures, stopped=self._state())
+        where, state = html.escape(self._shown_as), "is running" if running else "has ended"
+        return f"<p>The search in <code>{where}</code> <b>{state}</b>.</p>\n{figures._repr_html_()}"
 
 
 def _taking_the_arguments_of(
