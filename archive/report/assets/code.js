@@ -90,16 +90,17 @@ function backticked(text) {
   return text.split(/`([^`]+)`/).map((part, at) => (at % 2 ? h("code", part) : part));
 }
 
-function copyButton(text) {
+// Where the browser refuses, `listed()` gives the element to select for the reader.
+function copyButton(text, listed) {
   const onclick = async () => {
     try {
       await navigator.clipboard.writeText(text);
       button.textContent = "Copied";
     } catch {
-      getSelection().selectAllChildren(button.parentNode.querySelector("pre"));
+      getSelection().selectAllChildren(listed());
       button.textContent = "Press Ctrl-C";
     }
   };
-  const button = h("button.copy", { onclick, onblur: () => (button.textContent = "Copy") }, "Copy");
+  const button = h("button.link", { title: "Copy the kernel", onclick, onblur: () => (button.textContent = "Copy") }, "Copy");
   return button;
 }

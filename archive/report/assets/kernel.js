@@ -35,7 +35,12 @@ function showKernel(id, neighbours) {
     side = name;
     fill(panel, SIDES[name](record)).scrollTop = 0;
   });
-  const strip = h("div.strip", parts[0], h("button.link.widen", { onclick: widen }, isWide() ? "Shrink" : "Enlarge"));
+  const listed = () => {
+    open("Kernel");
+    return kernelCard.querySelector("pre");
+  };
+  const copy = record.source.cut === 0 && copyButton(record.source.text, listed);
+  const strip = h("div.strip", parts[0], h("div.tools", copy, h("button.link.widen", { onclick: widen }, isWide() ? "Shrink" : "Enlarge")));
   redraw(kernelCard, header, quiet(origin.filter(Boolean).join(" · ")), record.note && h("p.note", record.note), strip, parts[1]);
   open(side);
 }
@@ -52,7 +57,7 @@ function widen(event) {
 
 function sourceOf({ id, source }) {
   const cut = source.cut > 0 && h("p.notice", `Cut short by ${counted(source.cut, "character")}. In Python, `, inFull(id), " has all of it.");
-  return [cut || copyButton(source.text), highlighted(source.text)];
+  return [cut, highlighted(source.text)];
 }
 
 // Itself first.
