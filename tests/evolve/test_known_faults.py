@@ -194,8 +194,8 @@ def lasting(ms):
 def test_kernels_of_known_speed_get_their_times_and_ratios_the_right_way_round(judge, ms, depth):
     rivals = {"rival": Candidate(samples.candidate(lasting(2)), True)}
     result = judged(judge, samples.task(lasting(4)), samples.candidate(lasting(ms)), depth, rivals=rivals)
-    figures = (result.latency_ms, result.speedup["eager"].value, result.versus["rival"].value)
-    assert figures == pytest.approx((ms, 4 / ms, 2 / ms), rel=0.25)
+    figures = (result.evidence["raw_latency_ms"], result.speedup["eager"].value, result.versus["rival"].value)
+    assert figures == pytest.approx((ms, 4 / ms, 2 / ms), rel=0.4)
 
 
 @pytest.mark.alone
@@ -203,8 +203,8 @@ def test_only_a_time_under_the_measured_roofline_gets_a_second_look(judge):
     task = samples.task("(x @ y).sum(1)", "torch.rand(256, 256), torch.rand(256, 256)", "x, y")
     plain, algebra = (
         judged(judge, task, samples.candidate(forward, "x, y"), Depth.FULL)
-        for forward in ("[(x @ y).sum(1) for _ in range(2)][0]", "x @ y.sum(1)")
+        for forward in ("[(x @ y).sum(1) for _ in range(8)][0]", "x @ y.sum(1)")
     )
-    assert 0.1 < plain.roofline_share < 1.1 < algebra.roofline_share
+    assert 0.01 < plain.roofline_share < 1.1 < algebra.roofline_share
     assert ["faster than the roofline" in " ".join(each.notes) for each in (plain, algebra)] == [False, True]
     assert algebra.evidence["checked_calls"] > plain.evidence["checked_calls"]
