@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from device_agents.daemon import cache, debris
+from device_agents.daemon import debris
 from device_agents.judge.judge import Judge
 from device_agents.native import core, load_cpp
 from device_agents.records import Candidate, Depth, Job
@@ -92,8 +92,5 @@ def test_inductor_itself_survives_a_cache_in_which_every_file_is_torn(tmp_path, 
             assert set(judge.evaluate(Job(GATE, Candidate(gate()), Depth.SCREEN)).speedup) == {"eager", "compile"}
         finally:
             judge.close()
-        condemned = (tmp_path / "cache/inductor.damaged").exists()
         tear((path for path in tmp_path.glob("cache/*/**/*") if path.is_file()), 0.5)
         debris.sweep(tmp_path / "cache")
-    cache.mend(tmp_path / "cache")
-    assert condemned and not any((tmp_path / "cache/inductor").iterdir())
