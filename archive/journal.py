@@ -14,13 +14,14 @@ from typing import Self
 
 from sqlite_utils import Database
 
+_REST_S = 0.05  # between flushes
 _RESERVE_BYTES = 16 << 20  # as much of the log as its first block of shared memory can index
 
 
 class Journalled(Database):
     def __init__(self, path: Path) -> None:
         super().__init__(sqlite3.connect(path, timeout=60, cached_statements=512), execute_plugins=False)
-        self._path, self._due, self._closing = path, threading.Event(), False
+        self._path, self._due, self._closing = path, threading.Event(), threading.Event()
         self._flusher: threading.Thread | None = None
         self._failure: OSError | None = None
 
@@ -38,10 +39,10 @@ class Journalled(Database):
 
     def _flush(self, log: int) -> None:
         try:
-            while self._due.wait() and not self._closing:
+            while self._due.wait() and not self._closing.is_set():
                 self._due.clear()
                 os.fdatasync(log)
-                if self._closing:
+                if self._closing.wait(_REST_S):
                     break
             os.fdatasync(log)
         except OSError as error:
@@ -59,7 +60,7 @@ class Journalled(Database):
             raise self._failure
 
     def close(self) -> None:
-        self._closing = True
+        self._closing.set()
         self._due.set()
         if self._flusher:
             self._flusher.join()

@@ -1,6 +1,7 @@
 """The rows of one table that belong to one task, device and perhaps language."""
 
 import json
+import sqlite3
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -20,6 +21,10 @@ def storable(row: Mapping[str, Any]) -> dict[str, Any]:
         name: value.encode(errors="replace").decode() if isinstance(value, str) and not value.isascii() else value
         for name, value in row.items()
     }
+
+
+def names_in(cursor: sqlite3.Cursor) -> tuple[str, ...]:
+    return next(zip(*cursor.description, strict=True))
 
 
 class Rows:
@@ -43,5 +48,5 @@ class Rows:
         """`condition` may end in ORDER BY and LIMIT."""
         sql = f"SELECT {columns} FROM {self._table} WHERE {self._ours} AND {condition}"
         cursor = self._db.execute(sql, storable(self._scope | parameters))
-        names = [column[0] for column in cursor.description]
+        names = names_in(cursor)
         return [dict(zip(names, row, strict=True)) for row in cursor]

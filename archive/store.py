@@ -17,12 +17,13 @@ from archive.forecasts import Forecasts
 from archive.grid import levels
 from archive.hints import Hints
 from archive.records import BEST, Attempt, Cell, Levels, Proposal, Waiting, cell_text, title_of
-from archive.rows import Rows, as_json
+from archive.rows import Rows, as_json, names_in
 from archive.summary import Scope, Tally
 from device_agents.languages import default_language, detect_language, languages_in
 from device_agents.records import Depth, Measurement, Ratio, Reason, TaskInfo
 
 _fingerprint = functools.lru_cache(maxsize=512)(fingerprint)
+_REMEMBERED = 128  # attempts, since every prompt and verdict reads the same few parents
 _CLEAR_LEAD = 1.1  # of one recorded speed-up over another, which were not taken side by side
 
 
@@ -104,10 +105,18 @@ class Store:
     def row(self, id: str) -> dict[str, Any]:
         """Of any proposal, on any device."""
         cursor = self._db.execute("SELECT * FROM proposals WHERE id = ?", [id])
-        return dict(zip((column[0] for column in cursor.description), cursor.fetchone(), strict=True))
+        return dict(zip(names_in(cursor), cursor.fetchone(), strict=True))
 
     def attempt(self, id: str) -> Attempt:
-        return queries.attempt_from(self.row(id))
+        known = self.tally.lately_read
+        known[id] = attempt = known.pop(id, None) or queries.attempt_from(self.row(id))
+        if len(known) > _REMEMBERED:
+            del known[next(iter(known))]
+        return attempt
+
+    def _update(self, id: str, **columns: Any) -> None:
+        self.tally.lately_read.pop(id, None)
+        self._proposals.update(id, **columns)
 
     def untuned(self, attempt: Attempt) -> Attempt:
         """The template that it is a tuned point of, or else itself."""
@@ -202,12 +211,12 @@ class Store:
         """It is left unjudged: until the next run, or `for_good`, which is quarantine."""
         if self.pending(id):  # a template has its verdict before it is tuned
             state = "quarantined" if for_good else "set aside"
-            self._proposals.update(id, state=state, message=why)
+            self._update(id, state=state, message=why)
             self.tally.unjudged.update({"pending": -1, state: 1})
 
     def owe_repair(self, id: str, by: str | None) -> None:
         """`by` is who should be asked for it. None lets it go."""
-        self._proposals.update(id, repair_by=by)
+        self._update(id, repair_by=by)
 
     def take_repair(self, language: str, by: Sequence[str]) -> Attempt | None:
         """The latest failure that is owed a repair by one of these. It is then owed none."""
@@ -252,7 +261,7 @@ class Store:
         if cell is None or not any(title != BEST and each.id == id for title, each in self.holders.items()):
             columns["cell"] = None if cell is None else cell_text(cell)
         with self._db.atomic():
-            self._proposals.update(id, state="judged", **columns)
+            self._update(id, state="judged", **columns)
             accepted = m.accepted - bool(before["accepted"])
             self.tally.yields.add(before["operator"], before["model"] or "", judged=int(first), accepted=accepted)
             if won:
@@ -283,7 +292,7 @@ class Store:
             self.rows("software").add(versions=as_json(merged))
 
     def record_tuning(self, template: str, tuned: str) -> None:
-        self._proposals.update(template, tuned=tuned)
+        self._update(template, tuned=tuned)
 
     def points_of(self, template: str) -> list[dict[str, Any]]:
         """The rows of the points at which it was tuned."""
@@ -310,10 +319,10 @@ class Store:
         """What it had been credited with, before it failed a later check."""
         author, reward = self._author(row), row["reward"] or 0.0
         titles = [each["title"] for each in self._promotions.select("attempt = :id", "title", id=row["id"])]
-        self._proposals.update(author["id"], reward=max((author["reward"] or 0.0) - reward, 0.0))
-        self._proposals.update(row["id"], reward=0.0)
+        self._update(author["id"], reward=max((author["reward"] or 0.0) - reward, 0.0))
+        self._update(row["id"], reward=0.0)
         if author["tuned"] == row["id"]:
-            self._proposals.update(author["id"], tuned=None)
+            self._update(author["id"], tuned=None)
         bests = titles.count(BEST)
         self.tally.yields.add(
             author["operator"], author["model"] or "", reward=-reward, bests=-bests, elites=bests - len(titles)
@@ -327,6 +336,6 @@ class Store:
         reward = yields.reward(won, m.fitness or 0.0, best or 1.0)
         author = self._author(row)
         for each in (row, author):
-            self._proposals.update(each["id"], reward=(each["reward"] or 0.0) + reward)
+            self._update(each["id"], reward=(each["reward"] or 0.0) + reward)
         titles = {"elites": len(won.keys() - {BEST}), "bests": int(BEST in won and row["mutator"] != "baseline")}
         self.tally.yields.add(author["operator"], author["model"] or "", reward=reward, **titles)

@@ -110,6 +110,7 @@ class Tally:
         self.device_s = db.execute("SELECT total(device_s) FROM runs").fetchone()[0]
         self.yields, self.gates = Yields(db), read_reports(db)
         self.names = {(row["task"], row["device"]): row["name"] for row in queries.scopes(db)}  # of tasks, in order
+        self.lately_read: dict[str, Attempt] = {}  # by the writer's stores, which drop what they change
         self.revision = 0  # it rises whenever holders may have changed
         self.holders = {scope: queries.holders(db, *scope) for scope in self.names}
 

@@ -1,6 +1,7 @@
 """Put copies of the loaders that a candidate imports into its own text, so that it runs without kernelfarm."""
 
 import ast
+import functools
 import re
 import textwrap
 from pathlib import Path
@@ -62,15 +63,22 @@ def _gather(name: str, modules: dict[str, str]) -> None:
     """Add the module as a function whose locals stand in for it, after the modules that it imports."""
     if name in modules:
         return
-    kept = []
+    siblings, text = _as_a_function(name)
+    for sibling in siblings:
+        _gather(sibling, modules)
+    modules[name] = text
+
+
+@functools.cache
+def _as_a_function(name: str) -> tuple[list[str], str]:
+    kept, siblings = [], []
     for node in parsing.module((_PACKAGE / f"{name}.py").read_text(encoding="utf-8")).body[1:]:
         if isinstance(node, ast.ImportFrom) and node.module == native.__name__:
-            for sibling in node.names:
-                _gather(sibling.name, modules)
+            siblings += [sibling.name for sibling in node.names]
         else:
             kept.append(node)
     code = ast.unparse(ast.Module(kept, [])) + "\nreturn locals()"  # unparsed, its strings survive being indented
-    modules[name] = f"\ndef {name}():\n{textwrap.indent(code, '    ')}\n{name} = types.SimpleNamespace(**{name}())"
+    return siblings, f"\ndef {name}():\n{textwrap.indent(code, '    ')}\n{name} = types.SimpleNamespace(**{name}())"
 
 
 def _headers(source: str) -> list[str]:

@@ -31,6 +31,7 @@ _REPAIRS_IN_A_ROW = 2
 _PLATEAU = 12  # answers in a row that won nothing, after which an empty backlog is worth a call of its own
 _WORTHY_MATE = 0.6  # of the first parent's speed
 _WORTHY_SEED = 0.85  # of the fastest parent's speed
+_SHORT_CHARS = 30_000
 _FRESH = 3  # answers
 _REMEMBERED = 200  # attempts and replies that a new process learns from again
 _LACKING = {
@@ -227,9 +228,9 @@ class Director:
     async def read_kernel(self, number: int, call: Call, engine: Engine) -> str:
         """Store what a reply proposes, and return its id. It is pending, a duplicate or unparsable."""
         store, question = self._store, call.question
-        reading = await engine.compute(
-            read_reply, call.reply, store.attempt(question.parents[0]).source, call.truncated
-        )
+        parent = store.attempt(question.parents[0]).source
+        compute = engine.compute_briefly if len(call.reply) + len(parent) < _SHORT_CHARS else engine.compute
+        reading = await compute(read_reply, call.reply, parent, call.truncated)
         missing = reading.complaint or "the reply holds no candidate"
         complaint = missing if reading.source is None else self._wrong_language(reading.source)
         source = reading.source or ""

@@ -28,6 +28,10 @@ class Engine:
         """`function` is pure and lives at module level, so it may run anywhere, and more than once."""
         return await asyncio.to_thread(function, *arguments)
 
+    async def compute_briefly(self, function: Callable[..., T], *arguments: Any) -> T:
+        """For what takes no longer than handing it to a thread would."""
+        return function(*arguments)
+
     async def rehearse(self, task: Task, source: str, device: Device, timeout_s: float) -> Measurement | None:
         """Whether a candidate builds for a card. None leaves that to the card's agent."""
         return None

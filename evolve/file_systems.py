@@ -9,7 +9,7 @@ from pathlib import Path
 
 MOUNTS = Path("/proc/self/mounts")
 LEAST_FREE_BYTES = 64 << 20
-_LOOK_EVERY_S = 0.25
+_LOOK_EVERY_S = 0.5
 _NETWORKED = re.compile(
     r"nfs4?|cifs|smb3|smbfs|9p|afs|ceph|lustre|gpfs|beegfs|panfs|wekafs"
     r"|fuse\.(sshfs|glusterfs|ceph-fuse|rclone|s3fs|gcsfuse|juicefs)"

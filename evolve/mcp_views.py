@@ -59,10 +59,6 @@ def verdict(fields: Mapping[str, Any]) -> View:
     return view
 
 
-def _opened(out: Path) -> contextlib.closing[Database]:
-    return queries.reading(out)
-
-
 def _scope(db: Database, task: str | None, device: str | None) -> dict[str, Any]:
     for scope in matching(queries.scopes(db), task, device):
         return scope
@@ -95,7 +91,7 @@ def _row(attempt: Attempt) -> View:
 
 
 def status(out: Path) -> View:
-    with _opened(out) as db:
+    with queries.reading(out) as db:
         summary, scopes = summarise(db), queries.scopes(db)
     view: View = summary.to_dict() | {"campaign": str(out.absolute())}
     view["yields"].sort(key=lambda each: -each["reward"])
@@ -110,7 +106,7 @@ def status(out: Path) -> View:
 
 def elites(out: Path, task: str | None, device: str | None, language: str | None, count: int, sources: bool) -> View:
     wanted = _language(language)
-    with _opened(out) as db:
+    with queries.reading(out) as db:
         scope, grid = _scope(db, task, device), queries.grid(db)
         holders = queries.holders(db, scope["task"], scope["device"])
     best = holders.pop(BEST, None)
@@ -130,7 +126,7 @@ def elites(out: Path, task: str | None, device: str | None, language: str | None
 
 
 def lineage(out: Path, id: str | None, count: int, diffs: int) -> View:
-    with _opened(out) as db:
+    with queries.reading(out) as db:
         steps = ancestry.lineage(db, id or None, count)
     rows = [_row(s.attempt) | bounded({"parent": s.parent, "mate": s.mate, "gain": s.gain}) for s in steps]
     shown = [(row, step) for row, step in zip(rows, steps, strict=True) if step.diff][::-1][:diffs]
@@ -145,7 +141,7 @@ def attempt_and_problem(
     out: Path, id: str | None, task: str | None = None, device: str | None = None
 ) -> tuple[Attempt, Problem]:
     """With no `id`, the best of that task on that device."""
-    with _opened(out) as db:
+    with queries.reading(out) as db:
         attempt = ancestry.find(db, id) if id else ancestry.best(db, _scope(db, task, device))
         scope = db.execute("SELECT task, device FROM proposals WHERE id = ?", [attempt.id]).fetchone()
         return attempt, _problem(queries.scopes(db, scope)[0], attempt.language)
@@ -174,7 +170,10 @@ def lessons(
 ) -> View:
     wanted = _language(language)
     if out:
-        with contextlib.suppress(InputError), _opened(out) as db:  # the book is of use before a campaign is opened
+        with (
+            contextlib.suppress(InputError),
+            queries.reading(out) as db,
+        ):  # the book is of use before a campaign is opened
             scope = _scope(db, None, None)
             config = config.resumed(json.loads(scope["settings"]) or {})
             wanted = wanted or _problem(scope, ancestry.best(db, scope).language).language

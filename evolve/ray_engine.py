@@ -76,6 +76,9 @@ class RayEngine(Engine):
         self._keeping.cancel()
         await asyncio.wait([self._keeping])
 
+    async def compute_briefly(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await self.compute(function, *arguments)
+
     async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
         outcome = await self._on_ray(function, arguments, _COMPUTE_S)
         if outcome is None:

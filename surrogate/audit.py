@@ -41,6 +41,7 @@ class Audit:
         self._recent: dict[str, Passage] = {}
         self._wins: collections.deque[tuple[Decision, bool]] = collections.deque(maxlen=_MISSES_WINDOW)
         self._tallied: collections.Counter[tuple[Decision, bool]] = collections.Counter()
+        self._objections: dict[tuple[str, float, float], str] = {}  # until something more is noted or counted
         self.turn_s = self._totals.turn_s  # the device time that a candidate takes; 0 until it is known
         self.devices = 1.0  # that work at once, while forecasts are made one after another
 
@@ -57,6 +58,7 @@ class Audit:
 
     def note(self, passage: Passage) -> None:
         """It has been skipped, or sent to the device."""
+        self._objections.clear()
         self._recent.pop(passage.id, None)
         self._recent[passage.id] = passage
         if len(self._recent) > REMEMBERED:
@@ -64,6 +66,7 @@ class Audit:
 
     def count(self, **more: float) -> None:
         """Add to the totals."""
+        self._objections.clear()
         sums = {name: getattr(self._totals, name) + amount for name, amount in more.items()}
         self._totals = dataclasses.replace(self._totals, **sums)
 
@@ -76,9 +79,15 @@ class Audit:
 
     def objection(self, name: str) -> str:
         """Why this forecaster should not be heeded. Empty if it should."""
+        if (key := (name, self.turn_s, self.devices)) not in self._objections:
+            self._objections[key] = self._objection(name)
+        return self._objections[key]
+
+    def _objection(self, name: str) -> str:
         if self.record.standing(name) is Standing.USELESS:
             return f"{_NAMES[name]} has done no better than chance"
-        asked = [name in each.forecasts for each in self._recent.values() if name in each.seconds] * (name == LLM)
+        prompted = self._recent.values() if name == LLM else ()
+        asked = [name in each.forecasts for each in prompted if name in each.seconds]
         if len(asked) >= _FAILURES_IN_A_ROW and not any(asked[-_FAILURES_IN_A_ROW:]):
             return f"{_NAMES[name]} has given no forecast for its last {_FAILURES_IN_A_ROW} prompts"
         return self.too_costly(name)

@@ -38,13 +38,12 @@ def variant(source, serial):
 class Author:
     """Answers every kind of prompt, and numbers each reply. A share of them, `mishaps`, is of no use or fails."""
 
-    def __init__(self, source=TINY, mishaps=0.0):
-        self._source, self._mishaps, self._serials = source, mishaps, itertools.count(1)
-        self.sent, self.prompt_sizes = 0, collections.deque(maxlen=500)
+    def __init__(self, sources=(TINY,), mishaps=0.0, templates=0.0):
+        self._sources, self._mishaps, self._serials = sources, mishaps, itertools.count(1)
+        self._templates, self.sent = templates, 0
 
     def __call__(self, operation, messages):
         self.sent = serial = next(self._serials)
-        self.prompt_sizes.append(sum(len(message["content"]) for message in messages))
         return f"{self._reply(operation, serial, random.Random(serial))}\n\nReply {serial}."
 
     def _reply(self, operation, serial, rng):
@@ -57,16 +56,20 @@ class Author:
             return f"Summary: another emphasis\nStrategies: First {words()}, and then {words()}."
         if operation == "plans":
             return "\n".join(f"Idea (1.{rng.randrange(1, 9)}x): {words()}" for _ in range(3))
-        source = variant(self._source, serial)
-        match rng.randrange(4) if rng.random() < self._mishaps else None:
+
+        def kernel_of(serial):
+            return variant(self._sources[serial % len(self._sources)], serial)
+
+        source = kernel_of(serial)
+        match rng.randrange(3) if rng.random() < self._mishaps else None:
             case 0:
                 return "I would rather not."
             case 1:
-                source = variant(self._source, max(serial - 7, 1)) + "# the same again\n"
+                source = kernel_of(max(serial - 7, 1)) + "# the same again\n"
             case 2:
                 source += f"FAILS = '{rng.choice(['compile_error', 'wrong_result', 'crash', 'timeout'])}'\n"
-            case 3:
-                source += 'PARAMS = {"COST": 1}\nCHOICES = {"COST": [0, 1, 2]}\n'
+        if rng.random() < self._templates:
+            source += f'PARAMS = {{"TILE": 1}}\nCHOICES = {{"TILE": {[1, *sorted(rng.sample(range(2, 99), 9))]}}}\n'
         return fenced(source).replace("a change", words(), 1)
 
 
@@ -80,5 +83,5 @@ class SteadyDevice(ReplayedDevice):
     def _ms(self, task, source, depth):
         if not languages_in(source):
             return super()._ms(task, source, depth)
-        luck = 1 + zlib.crc32(source.encode()) / 2**32
+        luck = 1 + 0.5 * zlib.crc32(source.encode()) / 2**32
         return 9 * luck / math.log(9 + (serial_of(source) or 0))

@@ -150,7 +150,7 @@ class _Soak:
 
 def soak(folder, budget, kills, seed, say=lambda line: None):
     """Raises AssertionError at the first thing that is amiss. Returns the summary, and the tally of the kills."""
-    rng, author = random.Random(seed), Author(mishaps=0.1)
+    rng, author = random.Random(seed), Author(mishaps=0.2, templates=0.7)
     with _Device(folder) as device, ScriptedLLM(author) as llm:
         llm.requests = collections.deque(maxlen=0)
         run, starting_s = _Soak(folder, budget, llm.url, author, device), 3.0
