@@ -37,6 +37,7 @@ search:
   # parameter_selection: greedy           # the same, for parameter changes
   # islands: 4
   # bandit: true                          # share calls among operators and models by their yield
+  # focus: true                           # move the budget to the tasks that still gain
   # tuning: 6                             # points tried on a promising template; 0 is off
   # plans: true                           # keep a scored backlog of ideas
   # guidance: true                        # evolve the prompts' advice
