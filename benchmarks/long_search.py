@@ -189,7 +189,7 @@ def measure(seconds: float, out: Path, work: Path, llm: ScriptedLLM) -> list[str
     print(f"Left when its process had exited: {', '.join(exited) or 'nothing'}")
 
     faults = ["something was left behind"] if returned or exited else []
-    if took_s < seconds or judged[3] == judged[2]:
+    if "time limit" not in summary["stopped"] or judged[3] == judged[2]:
         faults.append(f"the search did not stay busy: {summary['stopped']}")
     if seconds < WARM_S:
         print(f"Growth is judged only in a search of {WARM_S // 60} minutes or more.")
