@@ -20,6 +20,8 @@ from device_agents.languages import LANGUAGES
 from device_agents.records import Device, Measurement
 from evolve.progress import Progress, dollars, duration, printable, speedups, spend
 
+_ENOUGH_AUDITS = 10
+
 
 def _rows(rows: list[tuple[str, RenderableType]]) -> Table:
     table = Table.grid(padding=(0, 2))
@@ -30,16 +32,19 @@ def _rows(rows: list[tuple[str, RenderableType]]) -> Table:
     return table
 
 
+def _style(best: Best) -> str:
+    return "bold green" if best.mutator != "baseline" and min(best.speedup.values()) > 1 else ""
+
+
 def _best_rows(best: Best) -> list[tuple[str, RenderableType]]:
     what = "the baseline: nothing has beaten it" if best.mutator == "baseline" else f"{best.id} ({best.mutator})"
     share = f", {best.roofline_share:.0%} of the roofline" if best.roofline_share else ""
     rows: list[tuple[str, RenderableType]] = [
         ("best", f"{what}, {best.latency_ms:.4g} ms{share}" + (", confirmed" if best.confirmed else ""))
     ]
-    style = "bold green" if min(best.speedup.values()) > 1 else ""
     for name, value in best.speedup.items():
         interval = "  (99% interval {:.2f} to {:.2f})".format(*best.interval[name])
-        rows.append(("", Text.assemble((f"{value:.2f}x", style), f" {LABELS[name]}", (interval, "dim"))))
+        rows.append(("", Text.assemble((f"{value:.2f}x", _style(best)), f" {LABELS[name]}", (interval, "dim"))))
     return rows
 
 
@@ -53,8 +58,9 @@ def _surrogate_rows(s: SurrogateSummary) -> list[tuple[str, RenderableType]]:
     if s.calibration_error is not None:
         lines.append(f"calibration error {s.calibration_error:.2f}, on the last {s.calibrated_on:,} results")
     if s.winners_lost is not None:
-        lost = f", so about {s.winners_lost:,.0f} winners are still skipped" if s.audited_winners else ""
-        lines.append(f"of {s.audited:,} skipped that were measured at random, {s.audited_winners:,} won a title{lost}")
+        telling = s.audited_winners and s.audited >= _ENOUGH_AUDITS
+        lost = f", so about {s.winners_lost:,.0f} winners are still skipped" if telling else ""
+        lines.append(f"audit: {s.audited_winners:,} of {s.audited:,} drawn from the skipped won a title{lost}")
     lines += [f"{'standing down' if s.standing_down else 'not heeded'}: {text}" for text in s.objections]
     return [("" if at else "surrogate", line) for at, line in enumerate(lines)]
 
@@ -66,15 +72,22 @@ def _cells(elites: Mapping[str, int]) -> str:
 
 
 def _results_table(results: list[Result], most: int | None) -> Table:
-    table = Table("task", "device", "judged", "cells", "best ms", *LABELS.values(), "", box=None, pad_edge=False)
+    """What is the same in every row is left to the lines below it."""
+    names = [name for name in ("task", "device") if len({getattr(each, name) for each in results}) > 1]
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for name in (*names, "cells"):
+        table.add_column(name, overflow="fold")
+    for name in ("judged", "best ms", *(f"over {name}" for name in LABELS)):
+        table.add_column(name, justify="right")
+    table.add_column("", style="dim")
     for result in results[:most]:
-        figures, best = [""] * 4, result.best
-        if best:
-            ratios = [f"{best.speedup[name]:.2f}x" if name in best.speedup else "" for name in LABELS]
-            standing = "the baseline" if best.mutator == "baseline" else "confirmed" if best.confirmed else ""
-            figures = [f"{best.latency_ms:.4g}", *ratios, standing]
-        texts = [result.task, result.device, f"{result.evaluations:,}", _cells(result.elites), *figures]
-        table.add_row(*(Text(printable(text)) for text in texts))
+        cells = [Text(printable(getattr(result, name))) for name in names]
+        cells += [Text(_cells(result.elites)), Text(f"{result.evaluations:,}")]
+        if best := result.best:
+            ratios = (f"{best.speedup[name]:.2f}x" if name in best.speedup else "" for name in LABELS)
+            standing = "baseline" if best.mutator == "baseline" else "confirmed" if best.confirmed else ""
+            cells += [Text(f"{best.latency_ms:.4g}"), *(Text(each, _style(best)) for each in ratios), Text(standing)]
+        table.add_row(*cells)
     if most and len(results) > most:
         table.add_row(f"and {len(results) - most} more")
     return table
@@ -89,8 +102,11 @@ def _yields_table(yields: list[Yield]) -> Table:
             "calls": f"{each.calls:,}" if each.calls else "",
             "tokens": f"{each.tokens:,}" if each.tokens else "",
             "cost": "" if each.cost_usd is None else dollars(each.cost_usd),
-            **{name: f"{getattr(each, name):,}" for name in ("judged", "accepted", "elites", "bests")},
-            "reward": f"{each.reward:.2f}",
+            **{
+                name: f"{getattr(each, name):,}" * bool(each.judged)
+                for name in ("judged", "accepted", "elites", "bests")
+            },
+            "reward": f"{each.reward:.2f}" * bool(each.judged),
         }
         for each in sorted(yields, key=lambda each: (-each.reward, -each.judged))
     ]
@@ -104,8 +120,8 @@ def _yields_table(yields: list[Yield]) -> Table:
     return table
 
 
-def summary_table(summary: Summary) -> RenderableType:
-    standing = _standing(summary, _state(summary))
+def summary_table(summary: Summary, most_results: int | None = None) -> RenderableType:
+    standing = _standing(summary, _state(summary), most_results=most_results)
     return Group(standing, "", _yields_table(summary.yields)) if summary.yields else standing
 
 
@@ -113,7 +129,11 @@ def follow(summaries: Iterable[Summary]) -> None:
     """Draw each in the place of the one before."""
     with Live(auto_refresh=False) as live:
         for summary in summaries:
-            live.update(summary_table(summary), refresh=True)
+            note = f"last change at {time.strftime('%H:%M:%S')}; Ctrl-C leaves the run going"
+            parts: list[RenderableType] = (
+                [Text(note, "dim"), "", summary_table(summary, 12)] if summary.live else [summary_table(summary)]
+            )
+            live.update(Group(*parts), refresh=True)
 
 
 def _state(summary: Summary) -> tuple[str, RenderableType]:
@@ -124,10 +144,11 @@ def _state(summary: Summary) -> tuple[str, RenderableType]:
 
 def _standing(summary: Summary, *state: tuple[str, RenderableType], most_results: int | None = None) -> RenderableType:
     several = len(summary.results) > 1
-    rows: list[tuple[str, RenderableType]] = [] if several else [("task", summary.task), ("device", summary.device)]
+    shared = (name for name in ("task", "device") if len({getattr(each, name) for each in summary.results}) <= 1)
+    rows: list[tuple[str, RenderableType]] = [(name, getattr(summary, name)) for name in shared]
     rows += _best_rows(summary.best) if summary.best and not several else []
     outcomes = ", ".join(f"{count:,} {reason}" for reason, count in summary.outcomes.items())
-    rows.append(("judged", f"{summary.evaluations:,}" + (f": {outcomes}" if outcomes else "")))
+    rows.append(("judged", f"{summary.evaluations:,}" + (f" ({outcomes})" if outcomes else "")))
     if summary.unjudged:
         rows.append(("not judged", ", ".join(f"{count:,} {state}" for state, count in summary.unjudged.items())))
     rows += [("cells", _cells(result.elites)) for result in summary.results if not several]

@@ -6,7 +6,6 @@ from typing import Any
 from sqlite_utils import Database
 
 from archive import queries
-from archive.descriptors import AXES
 from archive.records import BEST
 from archive.report.pack import clip
 from archive.summary import Result, Summary
@@ -27,14 +26,8 @@ def totals(summary: Summary) -> dict[str, Any]:
 
 
 def axes(db: Database) -> list[dict[str, Any]]:
-    """A parsed axis has its levels in words."""
-    stored, found = queries.grid(db), []
-    for axis in stored[1].axes if stored else ():
-        levels = level_names(axis)
-        if axis.of in AXES and not axis.labels:
-            levels = [" or ".join(AXES[axis.of][int(at)] for at in each.split(" or ")) for each in levels]
-        found.append({"name": axis.name, "levels": levels})
-    return found
+    stored = queries.grid(db)
+    return [{"name": axis.name, "levels": level_names(axis)} for axis in (stored[1].axes if stored else ())]
 
 
 def standing(subject: Subject, result: Result) -> dict[str, Any]:

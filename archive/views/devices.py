@@ -6,6 +6,7 @@ from typing import Any
 from plotly import graph_objects as go
 from sqlite_utils import Database
 
+from archive.records import BEST
 from archive.views import canvas
 from archive.views.subjects import Subject, holders, subjects
 
@@ -21,7 +22,8 @@ def devices_of(db: Database, found: Sequence[Subject]) -> go.Figure:
     found = sorted((each for each in found if each.task == found[0].task), key=lambda each: each.device.kind)
     fastest: dict[str, dict[int, dict[str, Any]]] = {}
     for place, subject in enumerate(found):
-        for kernel in holders(db, subject):
+        # The best has beaten the others side by side, whatever their own figures say.
+        for kernel in sorted(holders(db, subject), key=lambda each: each["title"] != BEST):
             if kernel["language"]:
                 fastest.setdefault(kernel["language"], {}).setdefault(place, kernel)
     baselines = {at: min(each.info.baseline_ms.values()) for at, each in enumerate(found) if each.info.baseline_ms}

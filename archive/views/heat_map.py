@@ -46,7 +46,7 @@ def heat_map(
         zmax=max(1, *(each[0]["speedup"] for each in squares.values())),
         xgap=3,
         ygap=3,
-        colorscale="Viridis",
+        colorscale="Blues",
         colorbar={"title": {"text": canvas.SPEEDUP, "side": "right"}, "ticksuffix": "x"},
     )
     rest = [name for at, name in enumerate(grid.names) if at not in places]
@@ -80,7 +80,7 @@ def level_names(axis: Axis | None) -> list[str]:
         return list(axis.labels)
     if axis.of in AXES:
         spans = zip((0, *axis.edges), (*axis.edges, 4), strict=True)
-        return [" or ".join(map(str, range(int(low), int(high)))) for low, high in spans]
+        return [" or ".join(AXES[axis.of][int(low) : int(high)]) for low, high in spans]
     between = (f"{low:g} to under {high:g}" for low, high in zip(axis.edges, axis.edges[1:], strict=False))
     return [f"under {axis.edges[0]:g}", *between, f"{axis.edges[-1]:g} or more"]
 

@@ -127,7 +127,7 @@ def _drawn(title: str, by: str, histories: Sequence[_History], traces: Sequence[
     made = canvas.figure(title).add_traces(shown).add_hline(1, line={"color": canvas.GREY, "dash": "dot", "width": 1})
     return made.update_layout(
         xaxis={"title": unit, "rangemode": "tozero"},
-        yaxis={"title": canvas.SPEEDUP, "rangemode": "tozero", "ticksuffix": "x"},
+        yaxis={"title": canvas.SPEEDUP, "rangemode": "tozero", "ticksuffix": "x", "ticklabelstandoff": 8},
     )
 
 

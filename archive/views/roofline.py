@@ -5,6 +5,7 @@ from typing import Any
 from plotly import graph_objects as go
 from sqlite_utils import Database
 
+from archive.records import BEST
 from archive.views import canvas
 from archive.views.subjects import Subject, holders, subjects
 
@@ -20,21 +21,28 @@ def roofline_of(db: Database, subject: Subject) -> go.Figure:
     title, info, rates = f"Roofline of {subject.label}", subject.info, subject.device
     if not info.roofline_ms:
         return canvas.nothing(title, "The device has no measured roofline for this task.")
-    timed = {each["id"]: each for each in holders(db, subject) if each["mutator"] != "baseline" and each["latency_ms"]}
-    kernels = list(timed.values())[:_MOST_KERNELS]
+    timed: dict[str, dict[str, Any]] = {}
+    for each in sorted(holders(db, subject), key=lambda each: each["title"] != BEST):
+        if each["mutator"] != "baseline" and each["latency_ms"]:
+            timed.setdefault(each["id"], each | {"share": each["share"] or info.roofline_ms / each["latency_ms"]})
+    kernels = sorted(list(timed.values())[:_MOST_KERNELS], key=lambda each: -each["share"])
     has_roof = bool(info.flops and info.bytes_moved and rates.bandwidth_gb_s and rates.peak_gflop_s)
     made = canvas.figure(title, ["", ""] if has_roof else [""], horizontal_spacing=0.2)
     _shares(made, subject, info.roofline_ms, kernels, column=1 + has_roof)
     if has_roof:
         _roof(made, subject, info.roofline_ms, kernels)
-    least = f"{info.bytes_moved:,} bytes and {info.flops:,} counted operations take at least {info.roofline_ms:.4g} ms"
+    operations = f" and {info.flops:,} counted operations" if info.flops else ""
+    least = f"{info.bytes_moved:,} bytes{operations} take at least {info.roofline_ms:.4g} ms"
     return made.update_layout(title_subtitle_text=least, showlegend=has_roof, legend={"orientation": "h", "y": -0.2})
 
 
 def _shares(made: go.Figure, subject: Subject, least_ms: float, kernels: list[dict[str, Any]], column: int) -> None:
     baselines = subject.info.baseline_ms
-    names = [*(f"{each['language']} {each['id']}" for each in kernels), *baselines]
-    own = [each["share"] or least_ms / each["latency_ms"] for each in kernels]
+    names = [
+        *(f"{each['language']} {each['id']}" + " (best)" * (each["title"] == BEST) for each in kernels),
+        *baselines,
+    ]
+    own = [each["share"] for each in kernels]
     theirs = [least_ms / ms for ms in baselines.values()]
     bars = {"orientation": "h", "texttemplate": "%{x:.0%}", "showlegend": False} | canvas.OUTSIDE
     for trace in (

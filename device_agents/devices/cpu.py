@@ -54,7 +54,8 @@ def discover() -> tuple[Device, str]:
             details[f"L{level} cache"] = size + "iB"
     if extras := sorted(flag for flag in cpp.cpu_features() if re.match(r"avx|fma$|f16c|amx|asimd|sve", flag)):
         details["instructions"] = " ".join(flag for flag in extras if isa != "avx2" or not re.match("avx5|amx", flag))
-    return Device(f"{name}, {isa}, {threads} threads", name, NAME, isa, threads, free_bytes(), details), NAME
+    kind = f"{name}, {isa}, {threads} thread{'s' * (threads > 1)}"
+    return Device(kind, name, NAME, isa, threads, free_bytes(), details), NAME
 
 
 def prepare(allow_tf32: bool) -> None:

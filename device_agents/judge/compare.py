@@ -73,8 +73,10 @@ def describe(
     positions: torch.Tensor | None,
     inputs: list[torch.Tensor],
 ) -> str:
-    """How many are wrong, the worst of them, and any pattern."""
-    found = mask.nonzero().flatten()
+    """How many are wrong, the worst of them, and any pattern. Of very many, an even sample is looked at."""
+    count = int(mask.count_nonzero())
+    step = -(-count // _CHUNK)
+    found = torch.cat([part.nonzero().flatten()[::step] + at * _CHUNK for at, part in enumerate(mask.split(_CHUNK))])
     places = found if positions is None else positions[found]
     mine, right = got[found], expected.values[places]
     wide = torch.complex128 if mine.is_complex() else torch.float64
@@ -82,13 +84,14 @@ def describe(
     worst = int(error.nan_to_num(float("inf"), float("inf")).argmax())
     index = [int(i) for i in torch.unravel_index(places[worst], expected.shape)] if expected.shape else []
     text = (
-        f"{len(found):,} of {len(got):,} {'values' if positions is None else 'sampled values'} are wrong. "
-        f"The worst, at {index}, is {mine[worst].item():.8g} and should be {right[worst].item():.8g}"
+        f"{count:,} of {len(got):,} {'values' if positions is None else 'sampled values'} are wrong. "
+        f"The worst{' of a sample' * (step > 1)}, at {index}, "
+        f"is {mine[worst].item():.8g} and should be {right[worst].item():.8g}"
     )
     if expected.tolerance:
         text += f" (off by {float(error[worst]):.2g}; {expected.tolerance:.2g} is allowed)"
     patterns = _value_patterns(mine, right, error, expected.tolerance) if expected.tolerance else []
-    if positions is None and len(found) < len(got):
+    if positions is None and len(found) == count < len(got):
         patterns += _place_patterns(places, expected, inputs)
     return " ".join([text + ".", *patterns])
 

@@ -224,7 +224,7 @@ class Reference:
         The inputs are moved by a few rounding errors, equal values alike, so a true tie must still go PyTorch's way.
         """
         expected = case.expected[index]
-        if int(mask.sum()) > max(2, len(expected.values) // 1000):
+        if int(mask.count_nonzero()) > max(2, len(expected.values) // 1000):
             return mask
         right = expected.values if at is None else expected.values[at]
         for attempt in range(9):

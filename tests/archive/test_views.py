@@ -237,7 +237,7 @@ def test_a_lineage_displays_each_gain_and_diff(opened):
     steps = campaign.lineage(campaign.elites().query("language == 'opencl'").id.iloc[0])
     page = steps._repr_html_()
     assert page.count("<details") == len(steps) > 1
-    assert all(f"gain {gain:.2f}x" in page for gain in steps.gain.dropna())
+    assert all(f"{gain:.2f}x its parent" in page for gain in steps.gain.dropna())
     assert all(f">{line}<" in html.unescape(page) for line in steps["diff"].iloc[-1].splitlines()[2:])
     assert type(steps[["id", "gain"]]) is type(steps.head()) is pandas.DataFrame
     del steps["diff"]

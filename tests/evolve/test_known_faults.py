@@ -122,7 +122,6 @@ def test_a_right_output_is_compared_in_little_memory(comparison):
     assert float(comparison["right"]) < 0.5
 
 
-@pytest.mark.xfail(strict=True, reason="`describe` holds several copies of all the wrong values")
 def test_a_wrong_output_is_described_in_little_memory(comparison):
     assert comparison["verdict"] == "4,194,304 of 4,194,304"
     assert float(comparison["wrong"]) < 2
