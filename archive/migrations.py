@@ -51,11 +51,12 @@ def _to_version_1(db: Database) -> None:
             "llm_call": int, "created_at": float, "judged_at": float,
             "accepted": int, "reason": str, "depth": str, "latency_ms": float, "speedup": float, "speedup_eager": float,
             "speedup_compile": float, "speedup_low": float, "memory": int, "algorithm": int, "parallelism": int,
-            "cell": str, "reward": float, "tuned": str, "repair_by": str, "message": str, "measurement": str,
-            "source": str,
+            "cell": str, "reward": float, "tuned": str, "repair_by": str, "outdated": int, "message": str,
+            "measurement": str, "source": str,
         },
         pk="number",
         not_null={"id", "state", "mutator", "source"},
+        defaults={"outdated": 0},
         foreign_keys=[*scope_keys, ("llm_call", "llm_calls", "number")],
     )  # fmt: skip
     db.table("promotions").create(
@@ -105,7 +106,7 @@ def _to_version_1(db: Database) -> None:
     db.table("forecasts").create_index([*gate])
     db.table("forecasts").create_index([*gate, "decision"])
     db.table("questions").create_index(["id"], unique=True)
-    db.table("llm_calls").create_index(["proposal"])
+    db.table("llm_calls").create_index(["proposal", "task", "device"])
     db.table("llm_calls").create_index(["question"])
     db.table("promotions").create_index(["task", "device", "title"])
     db.table("promotions").create_index(["attempt"])
@@ -119,7 +120,7 @@ def _to_version_1(db: Database) -> None:
         """
         SELECT p.id, p.mutator, p.operator, p.parents, p.note, p.accepted, p.reason, p.message, p.depth, p.latency_ms,
                p.speedup, p.speedup_eager, p.speedup_compile, p.cell, p.memory, p.algorithm, p.parallelism, p.language,
-               p.task, t.name AS task_name, p.device, p.judged_at, p.source, c.model, c.prompt, c.reply
+               p.outdated, p.task, t.name AS task_name, p.device, p.judged_at, p.source, c.model, c.prompt, c.reply
         FROM proposals p LEFT JOIN tasks t ON t.id = p.task LEFT JOIN llm_calls c ON c.number = p.llm_call
         WHERE p.state = 'judged'
         """,

@@ -42,11 +42,11 @@ def reading(path: Path) -> Iterator[Database]:
         yield db
 
 
-def require_sound(path: Path) -> None:
+def require_sound(path: Path, named: Path | None = None) -> None:
     """Read all of the file, and raise InputError if it is damaged, or is not one that this release may write to."""
-    with reading(path) as db:
+    with naming_damage(named or path), contextlib.closing(connect_read_only(path)) as db:
         if (finding := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
-            raise damaged(path, finding.splitlines()[-1])
+            raise damaged(named or path, finding.splitlines()[-1])
 
 
 def connect_read_only(path: Path) -> Database:
@@ -87,6 +87,7 @@ def attempt_from(row: dict[str, Any]) -> Attempt:
         model=row["model"] or "",
         reward=row["reward"] or 0.0,
         call=row["llm_call"],
+        outdated=bool(row["outdated"]),
     )
 
 

@@ -165,7 +165,8 @@ class Archive:
         frame["cell"] = pandas.Series(map(_cell, frame["cell"]), dtype=object)
         frame["judged_at"] = pandas.to_datetime(frame["judged_at"], unit="s", utc=True)
         kinds = dict.fromkeys(("latency_ms", "speedup", "speedup_eager", "speedup_compile"), "float64")
-        return frame.astype(kinds | dict.fromkeys(("memory", "algorithm", "parallelism"), "Int64") | {"accepted": bool})
+        kinds |= dict.fromkeys(("memory", "algorithm", "parallelism"), "Int64")
+        return frame.astype(kinds | dict.fromkeys(("accepted", "outdated"), bool))
 
     def close(self) -> None:
         self._db.close()

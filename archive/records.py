@@ -48,6 +48,7 @@ class Attempt:
     island: int | None = None
     reward: float = 0.0  # for the titles that it, or its tuned form, won
     call: int | None = None  # the reply that it came from
+    outdated: bool = False  # its device's software has changed since it was measured
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ def _waiting(row: dict[str, Any]) -> Waiting:
 
 def _verdict_columns(m: Measurement) -> dict[str, Any]:
     return {
+        "outdated": False,
         "accepted": m.accepted,
         "reason": m.reason.value,
         "message": m.message,
@@ -191,7 +192,7 @@ class Store:
         return id, state
 
     def waiting(self) -> list[Waiting]:
-        return [_waiting(row) for row in self._proposals.select("state = 'pending' ORDER BY number")]
+        return [_waiting(row) for row in self._proposals.select("state = 'pending' ORDER BY +number")]
 
     def pending(self, id: str) -> Waiting | None:
         row = self.row(id)
@@ -272,8 +273,7 @@ class Store:
         self.tally.outcomes[m.reason.value] += 1
         self.tally.judged[self.scope][before["language"]] += first
         if won or any(each.id == id for each in self.holders.values()):
-            self.tally.revision += 1
-            self.tally.holders[self.scope] = queries.holders(self._db, *self.scope)
+            self._read_the_holders()
         return self.attempt(id)
 
     def record_info(self, info: TaskInfo) -> None:
@@ -282,14 +282,23 @@ class Store:
         runs.update(runs.select(columns="max(number) AS last")[0]["last"], info=as_json(info))
 
     def software(self) -> dict[str, str]:
-        """The versions under which the holders were measured."""
+        """The versions that were last seen on its kind of device."""
         rows = self.rows("software").select("1 ORDER BY number DESC LIMIT 1")
         return json.loads(rows[0]["versions"]) if rows else {}
 
-    def record_software(self, versions: Mapping[str, str]) -> None:
-        """A tool that has gone keeps its entry, since its kernels keep their figures."""
-        if (merged := (known := self.software()) | dict(versions)) != known:
-            self.rows("software").add(versions=as_json(merged))
+    def record_software(self, versions: Mapping[str, str], changed: bool) -> None:
+        """If some have `changed`, every verdict so far is outdated."""
+        with self._db.atomic():
+            self.rows("software").add(versions=as_json(versions))
+            if changed:
+                sql = "UPDATE proposals SET outdated = 1 WHERE state = 'judged' AND task = ? AND device = ?"
+                self._db.execute(sql, self.scope)
+        self.tally.lately_read.clear()
+        self._read_the_holders()
+
+    def _read_the_holders(self) -> None:
+        self.tally.revision += 1
+        self.tally.holders[self.scope] = queries.holders(self._db, *self.scope)
 
     def record_tuning(self, template: str, tuned: str) -> None:
         self._update(template, tuned=tuned)

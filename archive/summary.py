@@ -29,6 +29,7 @@ class Best:
     roofline_share: float | None
     own_kernel: bool
     confirmed: bool
+    outdated: bool = False  # its figures are from before a change of driver, compiler or PyTorch
 
     @classmethod
     def of(cls, attempt: Attempt) -> "Best":
@@ -42,7 +43,8 @@ class Best:
             {name: (ratio.low, ratio.high) for name, ratio in m.speedup.items()},
             m.roofline_share,
             m.own_kernel,
-            m.depth is Depth.CONFIRM,
+            m.depth is Depth.CONFIRM and not attempt.outdated,
+            attempt.outdated,
         )
 
 

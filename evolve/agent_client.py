@@ -90,9 +90,7 @@ class AgentClient:
         stub = self._channel.unary_unary(
             f"/{proto.SERVICE}/{method}", agent_pb2.Request.SerializeToString, agent_pb2.Reply.FromString
         )
-        request = agent_pb2.Request(
-            protocol=proto.PROTOCOL, json=json.dumps(body, default=fields_of), **fields
-        )
+        request = agent_pb2.Request(protocol=proto.PROTOCOL, json=json.dumps(body, default=fields_of), **fields)
         if (size := request.ByteSize()) > proto.MAX_MESSAGE_BYTES:
             raise InputError(f"a request is {proto.over_the_limit(size)}; make the task or its kernels smaller")
         call = stub.future(request, timeout=timeout_s, metadata=self._metadata)

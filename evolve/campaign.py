@@ -29,7 +29,7 @@ from evolve.loop import Loop
 from evolve.means import Directors, Means, Surrogate
 from evolve.models import Models
 from evolve.pool import Pool
-from evolve.progress import Progress
+from evolve.progress import WAITING_FOR_AN_AGENT, Progress
 from evolve.run_log import RunLog
 from evolve.seats import Need, NoAgent
 from evolve.tuning_lane import Tuning
@@ -121,6 +121,11 @@ class Campaign:
     async def _take_the_folder(self, stack: contextlib.AsyncExitStack) -> None:
         await folder.take(stack, self._plan.out, self._progress.say)
         stack.enter_context(self._progress.kept_in(self._plan.out))
+        stack.push(lambda _kind, error, _trace: self._note_the_end(error))
+
+    def _note_the_end(self, error: BaseException | None) -> None:
+        early = f"error: {error}" if isinstance(error, Exception) else "interrupted"
+        self._progress.note(f"stopped: {self.summary.stopped if self.summary else early}")
 
     async def _start_models(self, stack: contextlib.AsyncExitStack) -> Models | None:
         models = self._models
@@ -156,7 +161,7 @@ class Campaign:
             )
 
         if not serving():
-            self._progress.phase("waiting for an agent")
+            self._progress.phase(WAITING_FOR_AN_AGENT)
         if not await pool.wait_until(serving, self._left_s()):
             raise InfrastructureError("no agent took any work before the time limit")
 
@@ -191,7 +196,6 @@ class Campaign:
             with contextlib.suppress(sqlite3.Error):  # a full disk has been reported, or will be by `close`
                 writer.note_device_time(self._means.pool.device_s, at_once=True)
             self.summary = writer.tally.summary(stopped)
-            self._progress.note(f"stopped: {stopped}")
             writer.close(stopped)
         return self.summary
 
@@ -275,10 +279,12 @@ class Campaign:
             if front.failure:
                 where = f"{front.task.name} on {front.device.kind}: " if len(self._fronts) > 1 else ""
                 raise type(front.failure)(f"{where}{front.failure}")
-        if not any(BEST in front.store.holders for front in self._fronts):
-            raise InfrastructureError(f"{reason}, before any agent had timed the baseline")
         if lack := self._room.lacking():
             reason += f", and the disk was short of room ({lack})"
+        if not any(BEST in front.store.holders for front in self._fronts):
+            raise InfrastructureError(f"{reason}, before any agent had timed the baseline")
+        if any(each.outdated for front in self._fronts for each in front.store.holders.values()):
+            reason += ", and some elites have yet to be measured since an upgrade; the same command goes on"
         if absent := self._means.pool.absent:
             reason += f", and {', '.join(absent)} was not answering"
         if (models := self._means.models) and models.outage:

@@ -22,7 +22,7 @@ from evolve.config import JudgeConfig
 from evolve.engine import Engine
 from evolve.pool import Pool
 from evolve.progress import speedups
-from evolve.seats import Need, NoAgent
+from evolve.seats import Need
 
 OUR_OWN = ("inductor", "rule", "parameters")  # these may lean on libraries alone, and then hold no cell
 _MOST_REMATCHES = 3
@@ -48,7 +48,7 @@ def _with_resource_use(m: Measurement, earlier: Measurement | None) -> Measureme
 
 
 def unconfirmed(best: Attempt) -> bool:
-    return best.mutator != "baseline" and best.measurement.depth is not Depth.CONFIRM
+    return best.mutator != "baseline" and (best.outdated or best.measurement.depth is not Depth.CONFIRM)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,9 +92,7 @@ class Contest:
         return Need.to_run(sources, self._task, self._device.kind)
 
     def can_run(self, source: str) -> bool:
-        """Just now. Raises NoAgent if no kernel at all can run."""
-        if not self._pool.capacity(self.need()):
-            raise NoAgent(f"no agent with {self._device.kind} is taking work")
+        """Just now."""
         return bool(self._pool.capacity(self.need(source)))
 
     def can_expect_an_agent(self, source: str) -> bool:

@@ -83,7 +83,7 @@ class Director:
         guide, planner = self.experience.guide, self.experience.planner
         if guide and guide.due():
             return self._guidance(), models[0]
-        if planner and self._barren >= _PLATEAU and not planner.open(1):
+        if planner and self._barren >= _PLATEAU and not planner.has_open():
             self._barren = 0
             return self._plans(), models[0]
         return self._new(MODEL, models, None, brief)
@@ -140,7 +140,7 @@ class Director:
             return ["rewrite"]
         worthy = mate and (mate.measurement.fitness or 0) >= _WORTHY_MATE * (parent.measurement.fitness or 0)
         planner = self.experience.planner
-        possible = {"crossover": mate and (worthy or insists), "plan": planner and planner.open(1)}
+        possible = {"crossover": mate and (worthy or insists), "plan": planner and planner.has_open()}
         return [kind for kind in _SHARES if possible.get(kind, True)]
 
     def _about(self, kind: str, choice: Choice, mate: Attempt | None, brief: bool) -> Question:

@@ -1,5 +1,6 @@
 """What a search has learnt that a prompt can use: bottlenecks, past tries, lessons, plans and guidance."""
 
+import functools
 import random
 from typing import Any
 
@@ -24,6 +25,11 @@ def _change(template: Attempt, point: dict[str, Any]) -> str:
     return one_line(point["note"].removeprefix(template.note).strip(" ()"), 100)
 
 
+@functools.lru_cache(maxsize=256)
+def _heading(note: str) -> str:
+    return plain(note or "An attempt", 200)
+
+
 class Experience:
     """For one task, device and language. All of it is read from the archive, so a new process knows it too."""
 
@@ -40,7 +46,7 @@ class Experience:
         """A line for each of the latest replies that has had its verdict."""
         answers = self._store.dialogue.answers(2 * _TRIES_SHOWN, self._language)
         settled = [each for each in answers if each.state in ("judged", "duplicate")][-_TRIES_SHOWN:]
-        return [f"{plain(each.note or 'An attempt', 200)} => {self._outcome(each)}" for each in settled]
+        return [f"{_heading(each.note)} => {self._outcome(each)}" for each in settled]
 
     def _outcome(self, answer: Answer) -> str:
         if answer.state == "duplicate":

@@ -9,7 +9,6 @@ from archive.store import Store
 from device_agents.baselines import LABELS
 from device_agents.languages import LANGUAGES, default_language, languages_in
 from device_agents.records import Device, Problem, Task, TaskInfo
-from evolve import upgrades
 from evolve.contest import Contest
 from evolve.goals import Goals
 from evolve.keyless_lane import KeylessLane
@@ -20,6 +19,7 @@ from evolve.running import Running
 from evolve.search import Search
 from evolve.seats import Need
 from evolve.tuning_lane import TuningLane
+from evolve.upgrades import Upgrades
 
 
 class Front:
@@ -29,8 +29,9 @@ class Front:
     ) -> None:  # fmt: skip
         self.task, self.device, self.info, self.store, self._means = task, device, info, store, means
         self.say: Callable[[str], None] = lambda line: say(self, line)
+        self._on_new_best = lambda: on_new_best(self)
         self.contest = Contest(
-            task, device, store, means.pool, means.engine, means.config.judge, self.say, lambda: on_new_best(self)
+            task, device, store, means.pool, means.engine, means.config.judge, self.say, self._on_new_best
         )
         self.contest.on_fall = lambda attempt: self.search_in(store.language_of(attempt.source)).director.retract(
             attempt
@@ -40,7 +41,7 @@ class Front:
         self.running, self.goals = Running(means.wake), Goals(store, means.config.search)
         self.failure: Exception | None = None
         self.ready = False  # its baselines have been timed
-        self.outdated = ""  # how its devices' software has changed since its holders were measured
+        self._upgrades = Upgrades(store, self.contest)
         # From TorchInductor, until they are handed to their search.
         self._seeds: list[Proposal] | None = [] if means.tuning else None
         self._placed: set[str] = set()  # the languages whose first proposals have been handed to their search
@@ -75,12 +76,18 @@ class Front:
             searched, others = [self.store.language_of(tuning.template.source)], []
         for name in dict.fromkeys([*searched, *others]):
             self.search_in(name).proposes |= name in searched
-        self._follow_the_software()
+        self.follow_the_software()
 
-    def _follow_the_software(self) -> None:
-        in_use = self._means.pool.software_on(self.device.kind)
-        self.outdated = upgrades.changes(self.store.software(), in_use) if BEST in self.store.holders else ""
-        self.ready &= not self.outdated
+    def follow_the_software(self) -> None:
+        if changes := self._upgrades.notice(self._means.pool.software_on(self.device.kind)):
+            self.say(f"the baselines and elites will be measured again, as the software has changed: {changes}")
+            self.ready = False
+            self._on_new_best()
+
+    @property
+    def is_owed_measurements(self) -> bool:
+        """After an upgrade. They are made whatever has been spent, since the figures must be true."""
+        return bool(self.running.count("upgrade") or self._upgrades.owed())
 
     def search_in(self, language: str) -> Search:
         if language not in self.searches:
@@ -108,6 +115,8 @@ class Front:
         """Begin, or begin again, whatever it still lacks."""
         if not self.ready and not self.running:
             self.running.launch("baseline", self._prepare())
+        if self.ready and not self.running.count("upgrade") and self._upgrades.owed():
+            self.running.launch("upgrade", self._upgrades.measure_again(self.info.baseline_ms))
         search = self.searches.get(default_language(self.device.backend))
         if search and self._seeds is None and not search.running.count("seeds"):
             need = self.need_of(search)
@@ -115,9 +124,6 @@ class Front:
                 search.running.launch("seeds", self._draw_seeds(need))
 
     async def _prepare(self) -> None:
-        outdated, software = self.outdated, self._means.pool.software_on(self.device.kind)
-        if outdated:
-            self.say(f"measuring the baselines and elites again, as the software has changed: {outdated}")
         info = await self._means.pool.ask(self.need, lambda agent: agent.prepare(self.task, tuple(LABELS)))
         self.say(", ".join(f"{LABELS[name]} takes {ms:.4g} ms" for name, ms in info.baseline_ms.items()))
         for warning in info.warnings[len(self.info.warnings) :]:
@@ -128,13 +134,8 @@ class Front:
             search.director.problem = dataclasses.replace(search.director.problem, info=info)
         if BEST not in self.store.holders:
             await self.contest.enter_baseline(info.baseline_ms)
-        elif outdated:
-            await upgrades.measure_again(self.store, self.contest, info.baseline_ms)
-        for versions in software[:1]:
-            self.store.record_software(versions if outdated else versions | self.store.software())
         self.running.launch("catching up", self.contest.catch_up(self.store.unchallenged()))
         self.ready = True
-        self._follow_the_software()
 
     async def _draw_seeds(self, need: Need) -> None:
         seeds: list[tuple[str, str]] = []
@@ -147,6 +148,9 @@ class Front:
     def supply(self) -> None:
         """Once it is ready, give each new search its model, what an earlier run left, and its seeds."""
         for language, search in self.searches.items():
+            if search.model and not self._means.models:
+                search.model.dismiss()
+                search.model = None
             if search.proposes and self._means.models and search.model is None:
                 search.model = ModelLane(
                     search.director, self.store, search.gates, self._means.models, self._means.engine, self.say

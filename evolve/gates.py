@@ -54,12 +54,14 @@ class Gates:
     def _save(self, lane: str) -> None:
         gate, stored = self.lanes[lane], self._store.forecasts
         passages, gate.changed = gate.changed.values(), {}
+        if not passages:
+            return
         report, earlier = gate.report(), stored.report(self._language, lane)
         # One that went straight through with no forecast is worth a write only as a step toward the LLM's next trial.
         ages = lane == MODEL and report.objections
         kept = [each for each in passages if ages or each.seconds or each.passed_over or stored.of(each.id)]
         news = {_gist(text): text for text in report.objections}
-        if kept or (passages and news.keys() != set(map(_gist, earlier.objections if earlier else ()))):
+        if kept or news.keys() != set(map(_gist, earlier.objections if earlier else ())):
             stored.save(self._language, lane, [*map(dataclasses.asdict, kept)], report)
             for gist in news.keys() - self._said:
                 self._say(f"{'the gate stands down' if report.standing_down else 'the gate changes'}, as {news[gist]}")

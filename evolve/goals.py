@@ -15,7 +15,7 @@ class Goals:
 
     def met(self) -> str | None:
         """In words, if one is."""
-        if (best := self._store.holders.get(BEST)) is None:
+        if (best := self._store.holders.get(BEST)) is None or best.outdated:
             return None
         m, wanted = best.measurement, self._settings
         at_least = min((ratio.low for ratio in m.speedup.values()), default=0.0)

@@ -17,7 +17,7 @@ from evolve.fronts import Fronts
 from evolve.gates import MODEL
 from evolve.means import Means
 from evolve.pace import Pace
-from evolve.progress import Progress
+from evolve.progress import WAITING_FOR_AN_AGENT, Progress
 from evolve.running import Running
 from evolve.search import Search
 from evolve.shares import level_up
@@ -105,22 +105,36 @@ class Loop:
         promised = sum(search.judging for _, search in self._searches) + sum(f.owes_a_baseline for f in self._live)
         return self._budget - self._tally.outcomes.total() - promised
 
-    def _turn(self) -> str | None:
-        """Start all that can be started. Returns why the run is over, if it is."""
-        if outdated := [front for front in self._live if front.outdated]:  # whatever is spent, the figures must be true
-            for front in outdated:
-                front.open()
-        elif self._budget is not None and self._tally.outcomes.total() >= self._budget:
-            answering = self._means.models and not self._means.models.outage
-            paying = answering and any(search.running.count("ask") for _, search in self._searches)
-            ranking = any(search.running.count("judge") for _, search in self._searches)  # a template, once tuned
-            return None if paying or ranking else f"the budget of {self._budget} candidates is spent"
+    def _spent(self) -> str | None:
+        if self._budget is not None and self._tally.outcomes.total() >= self._budget:
+            return f"the budget of {self._budget} candidates is spent"
         limit_s = self._means.config.search.device_time
         if limit_s and self._tally.device_s >= limit_s and any(BEST in front.store.holders for front in self._live):
-            return None if outdated else f"the {limit_s:g} s of device time are spent"
-        if lack := self._room.lacking():
+            return f"the {limit_s:g} s of device time are spent"
+        return None
+
+    def _is_finishing(self, search: Search) -> bool:
+        """A call that is being answered is paid for, and a template that has been tuned has yet to be ranked."""
+        answering = self._means.models and not self._means.models.outage
+        return bool(search.running.count("judge", *(("ask", "forecast") if answering else ())))
+
+    def _is_busy(self, search: Search) -> bool:
+        return self._is_finishing(search) if search.model and search.model.held else bool(search.running)
+
+    def _turn(self) -> str | None:
+        """Start all that can be started. Returns why the run is over, if it is."""
+        spent, lack = self._spent(), self._room.lacking()
+        for front, search in self._searches:
+            if search.model:
+                search.model.held = bool(spent or lack or self.paused or front.goals.met())
+        if lack and not spent:
             self._enter(f"waiting for room on the disk ({lack})")
             return None
+        if spent:
+            owed = [front for front in self._live if front.is_owed_measurements]
+            for front in owed:
+                front.open()
+            return None if owed or any(self._is_finishing(search) for _, search in self._searches) else spent
         for front in self._live:
             if front.ready or (self._pool.capacity(front.need) and (self.free() > 0 or BEST in front.store.holders)):
                 front.open()
@@ -132,7 +146,7 @@ class Loop:
         fed: list[tuple[Front, Search, int]] = []
         while (hungry := self._hungry()) != fed:  # one that turns out to want nothing leaves its share to the others
             self._feed(fed := hungry)
-        if self._admitting or any(f.running for f in self._live) or any(s.running for _, s in self._searches):
+        if self._admitting or any(f.running for f in self._live) or any(self._is_busy(s) for _, s in self._searches):
             ready = any(front.ready and not front.seeding for front in self._live)
             seeding = "" if self._means.tuning else ", and seeding from TorchInductor"
             self._enter("searching" if ready else f"timing eager and torch.compile{seeding}")
@@ -140,7 +154,7 @@ class Loop:
             search.hungry and search.matters and self._pool.expects(front.need_of(search))
             for front, search in self._unfinished
         ):
-            self._enter("waiting for an agent")
+            self._enter(WAITING_FOR_AN_AGENT)
         else:
             return self._why_idle()
         return None

@@ -30,6 +30,7 @@ class ModelLane:
         self.models, self.calls, self._engine = models, models.calls, engine
         models.lanes += 1
         self.fruitless = 0  # replies in a row that gave nothing new to judge
+        self.held = False  # calls that still await their turn are not sent
         self._refusals = 0
         self._warned: set[str] = set()
         self._retries: collections.deque[tuple[Question, str]] = collections.deque(maxlen=16)
@@ -37,15 +38,22 @@ class ModelLane:
     @property
     def most_waiting(self) -> int:
         """How many proposals it may have waiting or on order. Each is paid for, and ages as it waits."""
-        return max(2, 2 * self.calls // self.models.lanes)
+        return max(2, 2 * self.calls // max(self.models.lanes, 1))
 
     @property
     def worn_out(self) -> bool:
         return self.fruitless >= _MOST_FRUITLESS_REPLIES or self.models.capped is not None
 
+    def dismiss(self) -> None:
+        """There is no model any more."""
+        self.held, self._gates.lanes[MODEL].has_llm = True, False
+        self.models.lanes -= 1
+
     async def propose(self) -> Waiting | None:
         """Ask once. Returns the proposal, if the reply holds a new one."""
         async with self.models.turns:
+            if self.held or not self.models:
+                return None
             # What was too long for the model's context may fit without its trimmings.
             question, model = (
                 self._retries.popleft()
@@ -93,7 +101,8 @@ class ModelLane:
         try:
             if call is None or call.question.parents[0] != ticket.passage.anchor:
                 async with self.models.turns:
-                    if id not in self._gates.lanes[MODEL].waiting:
+                    if self.held or id not in self._gates.lanes[MODEL].waiting:
+                        ticket.awaits_llm = False
                         return
                     _, call = await self._ask(self.models.forecaster or "", self._gates.question(ticket), about=id)
         except (CapReached, ModelOut, PromptRefused, InputError, InfrastructureError) as error:

@@ -30,6 +30,7 @@ class Models:
         self.calls, self.turns = config.concurrency, asyncio.Semaphore(config.concurrency)
         self.replies = self.lanes = 0
         self._funded = list(self.names)  # those whose quota has not run out
+        self._added: set[str] = set()  # while the run was live
         self._caps = Caps(config.max_total_tokens, config.max_cost_usd)
         used = (*self.names, config.forecast and config.forecast_model)
         self._settings = {name: config.settings_of(name) for name in used if name}
@@ -55,20 +56,34 @@ class Models:
             )
 
     async def add(self, own: ModelConfig) -> None:
-        """Let one more propose, or one whose quota has been renewed. Raises as `start` does, having changed nothing."""
-        name = own.model
-        if name not in self._clients:
-            client = self._client(own)
-            try:
-                await self._start(client)
-            except BaseException:
-                await client.close()
-                raise
-            self._settings[name], self._clients[name] = own, client
-        elif name in self._funded or own.api_base not in (None, self._settings[name].api_base):
-            raise InputError(f'the run already has the model "{name}", at {self._clients[name].address}')
+        """Let one more propose, in the place of any of its name that is not answering. Raises as `start` does.
+
+        If its server refuses it, it is dropped, since a slip at the keyboard must not end a run.
+        """
+        name, earlier = own.model, self._clients.get(own.model)
+        if earlier and name in self._funded and not earlier.outage:
+            raise InputError(f'the run already has the model "{name}", at {earlier.address}')
+        client = self._client(own)
+        try:
+            await self._start(client)
+        except BaseException:
+            await client.close()
+            raise
+        self._settings[name], self._clients[name] = own, client
+        self._added.add(name)
         self.names = tuple(dict.fromkeys((*self.names, name)))
         self._funded = list(dict.fromkeys((*self._funded, name)))
+        if earlier:
+            await earlier.close()
+
+    def _drop(self, name: str, error: Exception) -> None:
+        if name in self.names:
+            self._say(f"warning: the run goes on without {name}, as {error}")
+        self.names = tuple(each for each in self.names if each != name)
+        self._funded = [each for each in self._funded if each != name]
+
+    def __bool__(self) -> bool:
+        return bool(self._funded)
 
     async def close(self) -> None:
         for client in self._clients.values():
@@ -81,12 +96,13 @@ class Models:
             f"{'model' if name in self.names else 'forecasts by'} {name} at {client.address}"
             + (f" ({client.price})" if client.price else "")
             for name, client in self._clients.items()
+            if name in (*self.names, self._config.forecast_model)
         ]
 
     @property
     def forecaster(self) -> str | None:
         """The one named for it, or else the first that is answering."""
-        first = min(self._funded, key=lambda name: self._clients[name].outage is not None)
+        first = min(self._funded, key=lambda name: self._clients[name].outage is not None, default=None)
         return (self._config.forecast_model or first) if self._config.forecast else None
 
     @property
@@ -121,12 +137,19 @@ class Models:
         client, limit = self._clients[name], self._settings[name].max_tokens
         most = most_tokens(messages), limit or LONG_REPLY_TOKENS
         most_usd = client.highest_price.of(*most) if client.highest_price else 0.0
+
+        def give_way() -> bool:
+            return client is not self._clients[name] or bool(set(self._worth_asking()) - {name})
+
         async with self._caps.room_for((sum(most), most_usd), certain=limit is not None):
             try:
-                return await client.complete(
-                    messages, patient=patient, schema=schema, give_way=lambda: bool(set(self._worth_asking()) - {name})
-                )
-            except QuotaSpent as error:
+                return await client.complete(messages, patient=patient, schema=schema, give_way=give_way)
+            except (QuotaSpent, InputError) as error:
+                if name in self._added:
+                    self._drop(name, error)
+                    raise ModelOut(str(error)) from None
+                if isinstance(error, InputError):
+                    raise
                 if name not in self.names or self._funded == [name]:
                     raise
                 if name in self._funded:
@@ -142,7 +165,7 @@ class Models:
         The call may be from an earlier run, of a model that is no longer in use.
         """
         prices = {each: price for each in self.names if (price := self._clients[each].price)}
-        if len(prices) < len(self.names):
+        if not prices or len(prices) < len(self.names):
             return float(tokens_in + _OUTPUT_WEIGHT * tokens_out)
         if cost_usd is None:
             cost_usd = prices.get(name, prices[self.names[0]]).of(tokens_in, tokens_out)

@@ -135,8 +135,8 @@ class Pool:
         return [(seat.member.label, seat.device) for seat in self._seats.all if not seat.member.leaving]
 
     def software_on(self, kind: str) -> list[dict[str, str]]:
-        """Of each device of that kind that is serving."""
-        return [seat.device.software for seat in self._seats.serving(Need(kind))]
+        """Of each device of that kind whose agent is answering."""
+        return [seat.device.software for seat in self._seats.all if seat.device.kind == kind and seat.member.up]
 
     @property
     def absent(self) -> list[str]:

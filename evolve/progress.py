@@ -8,6 +8,7 @@ from typing import TextIO
 from archive.summary import Summary
 from device_agents.baselines import LABELS
 
+WAITING_FOR_AN_AGENT = "waiting for an agent"
 _HEARTBEAT_S = 30.0
 
 

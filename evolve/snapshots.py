@@ -33,6 +33,7 @@ def snapshot(out: str | os.PathLike[str], to: str | os.PathLike[str]) -> Path:
                     copy.execute("PRAGMA journal_mode = DELETE")
             except sqlite3.OperationalError as error:
                 raise InfrastructureError(f"cannot copy the archive to {home}: {error}") from None
+            queries.require_sound(draft, named=Path(out))
             draft.replace(home / queries.FILE_NAME)
     return home
 

@@ -49,7 +49,9 @@ def _header(attempt: Attempt, task_name: str, info: TaskInfo, device: Device) ->
         f"Speed-up:  {r.value:.2f}x over {LABELS[name]} (99% interval {r.low:.2f} to {r.high:.2f})"
         for name, r in m.speedup.items()
     ]
-    if m.depth is not Depth.CONFIRM and attempt.mutator != "baseline":
+    if attempt.outdated:
+        lines.append("The driver, a compiler or PyTorch has changed since. Run the campaign again to check it anew.")
+    elif m.depth is not Depth.CONFIRM and attempt.mutator != "baseline":
         lines.append("It passed the full check, but not the confirmation that a run gives its best as it ends.")
     lines += ["", "ModelNew takes Model's arguments and loads its state_dict."]
     return "".join(f"# {re.sub(r'[^ -~]', '?', line)}".rstrip() + "\n" for line in lines) + "\n"

@@ -42,15 +42,15 @@ def steer(
         raise InputError(f"a hint must have from 1 to {_LONGEST_HINT:,} characters, and this has {len(hint):,}")
     if (api_base or model is not None) and not (model := (model or "").strip()):
         raise InputError("to add a model, give its name: --model PROVIDER/NAME")
+    if task is not None and not task.strip():
+        raise InputError("--task is empty; leave it out to mean every task")
     home, say = Path(out).expanduser(), LogLines().say
     source = None if kernel is None else without_loaders(read_source(kernel, "kernel"))
     settings = Config() if kernel is None else load_config(config)
     request = {"pause": pause, "hint": hint, "clear_hints": clear_hints, "model": model, "api_base": api_base}
-    state = drive(visit.put(home, {"do": "steer", "task": task, **request}, settings, say))
-    if kernel is not None:
-        adding = {"do": "add", "source": source, "name": Path(kernel).name, "task": task}
-        state["kernel"] = drive(visit.put(home, adding, settings, say))
-    return state
+    adding = {"do": "add", "source": source, "name": kernel and Path(kernel).name, "task": task}
+    judged = {} if kernel is None else {"kernel": drive(visit.put(home, adding, settings, say))}
+    return drive(visit.put(home, {"do": "steer", "task": task, **request}, settings, say)) | judged
 
 
 def steer_command(

@@ -32,15 +32,19 @@ def _rows(rows: list[tuple[str, RenderableType]]) -> Table:
     return table
 
 
+def _check(best: Best) -> str:
+    return "from before an upgrade" if best.outdated else "confirmed" if best.confirmed else ""
+
+
 def _style(best: Best) -> str:
-    return "bold green" if best.mutator != "baseline" and min(best.speedup.values()) > 1 else ""
+    return "bold green" if best.mutator != "baseline" and not best.outdated and min(best.speedup.values()) > 1 else ""
 
 
 def _best_rows(best: Best) -> list[tuple[str, RenderableType]]:
     what = "the baseline: nothing has beaten it" if best.mutator == "baseline" else f"{best.id} ({best.mutator})"
     share = f", {best.roofline_share:.0%} of the roofline" if best.roofline_share else ""
     rows: list[tuple[str, RenderableType]] = [
-        ("best", f"{what}, {best.latency_ms:.4g} ms{share}" + (", confirmed" if best.confirmed else ""))
+        ("best", f"{what}, {best.latency_ms:.4g} ms{share}" + (f", {check}" if (check := _check(best)) else ""))
     ]
     for name, value in best.speedup.items():
         interval = "  (99% interval {:.2f} to {:.2f})".format(*best.interval[name])
@@ -85,7 +89,7 @@ def _results_table(results: list[Result], most: int | None) -> Table:
         cells += [Text(_cells(result.elites)), Text(f"{result.evaluations:,}")]
         if best := result.best:
             ratios = (f"{best.speedup[name]:.2f}x" if name in best.speedup else "" for name in LABELS)
-            standing = "baseline" if best.mutator == "baseline" else "confirmed" if best.confirmed else ""
+            standing = "baseline" if best.mutator == "baseline" else _check(best)
             cells += [Text(f"{best.latency_ms:.4g}"), *(Text(each, _style(best)) for each in ratios), Text(standing)]
         table.add_row(*cells)
     if most and len(results) > most:

@@ -27,6 +27,7 @@ from evolve.gates import Gates
 from evolve.language_plan import LanguagePlan
 from evolve.means import Directors, Means, Surrogate
 from evolve.pool import Pool
+from evolve.progress import WAITING_FOR_AN_AGENT
 
 _LONGEST_WAIT_S = 600.0  # for a run that is starting or ending
 _AGENT_WAIT_S = 60.0
@@ -99,6 +100,7 @@ class Visit:
                 *self.writer.subject(scope), store, means, lambda _, line: self._say(line), lambda _: on_new_best()
             )
             self.fronts[scope].contest.patience_s = _AGENT_WAIT_S
+        self.fronts[scope].follow_the_software()
         return self.fronts[scope]
 
 
@@ -130,6 +132,8 @@ async def put(out: Path, request: Message, config: Config, say: Say) -> Message:
             raise InfrastructureError(f"a process holds {out} but does not answer; is it on another machine?")
         if (waits := waits + 1) == 30:
             say("waiting for the process that holds the campaign")
+        if waits >= 30 and (holder := lock.holder(out)) and holder.phase == WAITING_FOR_AN_AGENT:
+            raise InfrastructureError(f"the run in {out} has yet to find an agent, and takes no request until it has")
         await asyncio.sleep(0.1)
 
 

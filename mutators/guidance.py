@@ -3,6 +3,7 @@
 A model's edit can only replace the text of a region, so it reaches neither the task nor the rules.
 """
 
+import collections
 import functools
 import json
 import math
@@ -105,8 +106,11 @@ class Guide:
         self._rows.update(number, uses=variant.uses + 1, gain=gain, best=best)
         now = self._schedule()
         paid = child.reward > 0 and number == now.newest
-        recent = [*now.recent, (number, child.reward)][-_WINDOW:] if len(self._living()) > 1 else []
-        self._reschedule(results=now.results + 1, fruitless=0 if paid else now.fruitless, recent=recent)
+        recent = [*now.recent, (number, child.reward)][-_WINDOW:] if self._has_rivals() else []
+        self._keep(replace(now, results=now.results + 1, fruitless=0 if paid else now.fruitless, recent=recent))
+
+    def _has_rivals(self) -> bool:
+        return len(self._rows.select("state = 'living' LIMIT 2", "number")) > 1
 
     def due(self) -> bool:
         """Whether to ask for edits. `prompt` starts the count again."""
@@ -176,14 +180,17 @@ class Guide:
         return _schedule_from(self._rows.select("number = :first", "schedule", first=self._first)[0]["schedule"])
 
     def _reschedule(self, **changes: Any) -> None:
-        schedule = replace(self._schedule(), **changes)
+        self._keep(replace(self._schedule(), **changes))
+
+    def _keep(self, schedule: _Schedule) -> None:
         self._rows.update(self._first, schedule=json.dumps(vars(schedule)))
 
     def _means(self, variants: list[Variant]) -> list[float]:
         """Over the same recent results for all, since a search's large gains come early, whatever the advice."""
-        recent = self._schedule().recent
-        rewards = ([reward for number, reward in recent if number == each.number] for each in variants)
-        return [sum(each) / (len(each) + 1) for each in rewards]
+        rewards = collections.defaultdict(list)
+        for number, reward in self._schedule().recent:
+            rewards[number].append(reward)
+        return [sum(rewards[each.number]) / (len(rewards[each.number]) + 1) for each in variants]
 
     def _promise(self, variants: list[Variant]) -> list[float]:
         """Mean gain as a share of the highest, plus a bonus for the little used."""

@@ -1,5 +1,6 @@
 """A scored backlog of optimisation ideas, kept apart from code so that a good idea outlives a buggy first try."""
 
+import functools
 import math
 import random
 import re
@@ -65,6 +66,9 @@ class Plan:
         return f"Plan {self.number} ({', '.join(facts)}): {self.text}"
 
 
+_COLUMNS = ", ".join(field.name for field in fields(Plan))
+
+
 class Planner:
     """The plans for one task, device and language. All of its state is in `rows`."""
 
@@ -74,6 +78,9 @@ class Planner:
     def open(self, limit: int) -> list[Plan]:
         """The plans that are not closed, best first."""
         return sorted(self._select(_LIVE), key=lambda plan: (-plan.score, -plan.number))[:limit]
+
+    def has_open(self) -> bool:
+        return bool(self._rows.select(f"{_LIVE} LIMIT 1", "number"))
 
     def choose(self, rng: random.Random) -> Plan | None:
         """Hand out a plan. Until it is settled or released, it is handed out again only if no other is open."""
@@ -133,8 +140,7 @@ class Planner:
         )  # fmt: skip
 
     def _select(self, condition: str, **parameters: Any) -> list[Plan]:
-        rows = self._rows.select(condition, **parameters)
-        return [Plan(*(row[field.name] for field in fields(Plan))) for row in rows]
+        return [Plan(**row) for row in self._rows.select(condition, _COLUMNS, **parameters)]
 
     def _latest(self) -> list[Plan]:
         return self._select(f"1 ORDER BY number DESC LIMIT {_REMEMBERED}")
@@ -202,6 +208,7 @@ def _twin(text: str, plans: list[Plan]) -> Plan | None:
     return next((p for p in plans if len(words & (other := _words(p.text))) >= _ALIKE * len(words | other)), None)
 
 
-def _words(text: str) -> set[str]:
+@functools.lru_cache(maxsize=2 * _REMEMBERED)
+def _words(text: str) -> frozenset[str]:
     words = (word for word in re.findall(r"\w+", text.lower()) if not _FILLER.fullmatch(word))
-    return {re.sub(r"(?<=\w{3})(?:ing|ed|es|e|s)$", "", word) for word in words}
+    return frozenset(re.sub(r"(?<=\w{3})(?:ing|ed|es|e|s)$", "", word) for word in words)

@@ -53,8 +53,10 @@ class Audit:
 
     def _learn(self, passage: Passage, outcome: Outcome) -> None:
         self.record.add(passage.forecasts, outcome.speedup)
+        if len(self._wins) == _MISSES_WINDOW:
+            self._tallied[self._wins[0]] -= 1
         self._wins.append((passage.decision, outcome.won))
-        self._tallied = collections.Counter(self._wins)
+        self._tallied[self._wins[-1]] += 1
 
     def note(self, passage: Passage) -> None:
         """It has been skipped, or sent to the device."""

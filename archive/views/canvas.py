@@ -28,7 +28,8 @@ def hover(kernel: Mapping[str, Any]) -> str:
     """From the columns in `subjects.KERNEL`."""
     figures = f"{kernel['speedup']:.2f}x" + (f", {kernel['latency_ms']:.4g} ms" if kernel["latency_ms"] else "")
     origin = ", ".join(filter(None, (kernel["language"], kernel["operator"], kernel["model"])))
-    lines = (f"{kernel['id']}: {figures} ({kernel['depth']})", origin, kernel["note"])
+    check = "before an upgrade" if kernel["outdated"] else kernel["depth"]
+    lines = (f"{kernel['id']}: {figures} ({check})", origin, kernel["note"])
     return "<br>".join(plain(line) for line in lines if line)
 
 

@@ -82,7 +82,12 @@ class _History:
         bests.append(bests[-1] | {"created_at": max(self._end, bests[-1]["created_at"])})
         x, y = self.meter.at([each["created_at"] for each in bests]), [each["speedup"] for each in bests]
         sizes = [7] * (len(bests) - 1) + [0]
-        marks = {"mode": "lines+markers", "line_shape": "hv", "marker": {"size": sizes, "opacity": 1}}
+        symbols = ["x" if each["outdated"] else "circle" for each in bests]
+        marks = {
+            "mode": "lines+markers",
+            "line_shape": "hv",
+            "marker": {"size": sizes, "opacity": 1, "symbol": symbols},
+        }
         return go.Scatter(x=x, y=y, **marks, **canvas.about(bests), **style)
 
     def dots(self, most: int, **style: Any) -> go.Scatter:
@@ -151,6 +156,8 @@ def progress_of(campaign: Campaign, found: Sequence[Subject], by: str, most_dots
     if made.data:
         timed = sum(each.timed for each in histories)
         sample = f"{dots:,} of the {timed:,} timed candidates" if dots < timed else "the timed candidates"
+        crossed = any("x" in (trace.marker.symbol or ()) for trace in made.data)
+        sample += ". A cross was measured before an upgrade" * crossed
         made.update_layout(title_subtitle_text=f"Lines follow the best, and dots are {sample}", showlegend=not alone)
     return made
 

@@ -65,7 +65,9 @@ def _named(among: Sequence[Subject], what: str, given: str, name: Callable[[Subj
     return [each for each in among if name(each) == meant]
 
 
-KERNEL = "p.id, p.operator, p.model, p.language, substr(p.note, 1, 200) AS note, p.depth, p.latency_ms, p.speedup"
+KERNEL = """
+    p.id, p.operator, p.model, p.language, substr(p.note, 1, 200) AS note, p.depth, p.outdated, p.latency_ms, p.speedup
+    """
 """The columns of a proposal `p` that a hover shows."""
 
 

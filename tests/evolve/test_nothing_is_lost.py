@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import threading
+import time
 
 import pytest
 
@@ -61,6 +62,14 @@ def test_a_full_disk_is_waited_out_and_the_replies_in_flight_are_kept(task, tmp_
         assert ask("SELECT attempt FROM holders WHERE title = 'best'").strip() in (out / "best.py").read_bytes()
 
 
+def test_the_limit_on_device_time_waits_for_the_replies_that_are_paid_for(task, out, tmp_path):
+    author = Author()
+    with SteadyDevice(tmp_path, delay_s=0.1) as device, ScriptedLLM(lambda *a: time.sleep(0.3) or author(*a)) as llm:
+        options = {"model": "openai/m", "api_base": llm.url, "config": device.config, "quiet": True}
+        summary = evolve.run(task, out, device_time=0.6, **options)
+    assert "device time" in summary.stopped and summary.llm_calls == len(llm.requests) > 0
+
+
 def test_a_best_that_cannot_be_written_is_written_later(task, out, replayed):
     (obstacle := out / ".best.py.draft").mkdir(parents=True)
 
@@ -113,6 +122,10 @@ def test_a_damaged_archive_is_named_and_left_as_it_is(task, out, replayed, harm)
         evolve.run(task, out, budget=9, config=replayed.config, quiet=True)
     with pytest.raises(evolve.InputError, match=r"archive\.db is damaged.*left as it is"):
         evolve.steer(out, hint="more")
+    if damaged:
+        with pytest.raises(evolve.InputError, match=r"campaign/archive\.db is damaged"):
+            evolve.snapshot(out, out.with_name("copy"))
+    assert not out.with_name("copy").joinpath("archive.db").exists()
     assert file.read_bytes() == damaged and (out / "best.py").read_bytes() == best
 
 

@@ -1,7 +1,9 @@
 """Steering a campaign, on a replayed device, with a scripted LLM."""
 
+import concurrent.futures
 import itertools
 import signal
+import threading
 import time
 
 import pytest
@@ -67,6 +69,7 @@ def test_hints_are_kept_by_task_bounded_and_withdrawn(task, out, replayed, tmp_p
         ({"hint": " \n"}, "from 1 to 1,000 characters"),
         ({"hint": "x" * 1001}, "this has 1,001"),
         ({"hint": "x", "task": "nonesuch"}, "nonesuch"),
+        ({"hint": "x", "task": ""}, "--task is empty"),
         ({"hint": "x", "pause": True}, "no run is live"),
         ({"hint": "x", "model": "openai/m"}, "no run is live"),
         ({"hint": "x", "api_base": "http://127.0.0.1:1"}, "give its name"),
@@ -92,6 +95,12 @@ def test_a_keyless_run_is_given_a_kernel_and_then_two_models(task, out, replayed
             wait_until(lambda: evolve.status(out).live == "paused")
             with pytest.raises(evolve.InputError, match="no provider is known"):
                 evolve.steer(out, model="nonesuch", pause=False)
+            with ScriptedLLM(lambda *_: 404) as refusing:
+                evolve.steer(out, model="openai/one", api_base=refusing.url, pause=False)
+                wait_until(lambda: "goes on without openai/one" in (out / "run.log").read_text())
+            judged = count(out, "attempts")
+            wait_until(lambda: count(out, "attempts") > judged + 2)
+            evolve.steer(out, pause=True)
             added = kernelfarm("steer", out, "--model", "openai/one", "--api-base", first.url)
             assert f"paused.\nmodel openai/one at {first.url}" in added.stdout and not first.requests
             evolve.steer(out, pause=False)
@@ -113,8 +122,43 @@ def test_a_stopped_campaign_is_given_kernels(task, out, replayed, tmp_path):
     evolve.run([task, other], out, budget=4, config=replayed.config, quiet=True)
     (mine := tmp_path / "mine.py").write_bytes(b"\xef\xbb\xbf" + kernel(3).replace("\n", "\r\n").encode())
     with pytest.raises(evolve.InputError, match="choose with --task from double_relu, other"):
-        evolve.steer(out, kernel=mine, config=replayed.config)
+        evolve.steer(out, kernel=mine, hint="not kept", config=replayed.config)
+    assert count(out, "hints") == 0
     assert evolve.steer(out, kernel=mine, task="other", config=replayed.config)["kernel"]["best"]["confirmed"]
     assert query(out, "SELECT task_name, note FROM attempts WHERE mutator = 'start'") == [("other", "mine.py")]
     again = kernelfarm("steer", out, "--kernel", mine, "--task", "other", "--config", replayed.config)
     assert again.returncode == 1 and "which ran at 3.33x the baseline" in again.stdout
+
+
+def test_calls_that_await_their_turn_are_not_sent_once_it_is_paused(task, out, replayed, tmp_path):
+    tasks = [tmp_path / f"task{number}.py" for number in range(6)]
+    for size, file in enumerate(tasks):
+        file.write_text(TASK.replace("4099", str(size + 9)))
+    replayed.seed, numbers, answering = None, itertools.count(), threading.Event()
+
+    def script(operation, messages):
+        answering.wait(60)
+        return fenced(kernel(9, extra=f"N = {next(numbers)}"))
+
+    with ScriptedLLM(script) as llm, concurrent.futures.ThreadPoolExecutor() as threads:
+        options = {"budget": 30, "model": "openai/m", "api_base": llm.url, "config": replayed.config, "quiet": True}
+        live = threads.submit(evolve.run, tasks, out, **options)
+        wait_until(lambda: len(llm.requests) == 4 and count(out, "attempts") == 6)
+        evolve.steer(out, pause=True)
+        answering.set()
+        wait_until(lambda: count(out, "llm_calls") >= 4)
+        time.sleep(0.5)
+        sent = len(llm.requests)
+        evolve.steer(out, pause=False)
+        assert live.result(60).evaluations == 30 and sent == 4
+
+
+def test_a_goal_ends_the_run_though_the_model_is_away(task, out, replayed, tmp_path):
+    (mine := tmp_path / "mine.py").write_text(kernel(2))
+    replayed.seed, statuses = None, iter([fenced(kernel(9))])
+    with ScriptedLLM(lambda *_: next(statuses, 503)) as llm, concurrent.futures.ThreadPoolExecutor() as threads:
+        options = {"model": "openai/m", "api_base": llm.url, "config": replayed.config, "quiet": True}
+        live = threads.submit(evolve.run, task, out, target_speedup=3, time="1m", **options)
+        wait_until(lambda: len(llm.requests) > 5 and count(out, "llm_calls"))
+        evolve.steer(out, kernel=mine)
+        assert live.result(90).stopped.startswith("the target of 3x was reached")

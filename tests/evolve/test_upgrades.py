@@ -2,10 +2,11 @@
 
 import pytest
 
+import archive
 import evolve
 from evolve import upgrades
-from tests.command import count, query, start, wait_until
-from tests.replayed_device import ReplayedDevice, kernel, stated
+from tests.command import count, kernelfarm, query, start, wait_until
+from tests.replayed_device import ReplayedDevice, in_language, kernel, listing, stated
 
 THREADED, DYNAMIC = "#pragma omp parallel for", "#pragma omp parallel for schedule(dynamic)"
 
@@ -77,16 +78,53 @@ def test_an_agent_that_comes_back_upgraded_is_noticed_by_a_live_run(task, out, d
         wait_until(lambda: count(out, "attempts") > 10 and evolve.status(out).best.latency_ms == 2)
         device.upgrade()
         wait_until(lambda: count(out, "software") == 2)
+        wait_until(lambda: not query(out, "SELECT 1 FROM elites WHERE outdated"))
         judged = count(out, "attempts")
         wait_until(lambda: count(out, "attempts") > judged + 5)
-        assert evolve.status(out).best.latency_ms == 7
+        wait_until(lambda: evolve.status(out).best.latency_ms == 7)
     finally:
         live.kill()
         live.communicate()
 
 
-def test_a_mixed_farm_and_a_tool_that_comes_or_goes_are_no_change():
-    known = {"g++": "12", "driver": "550"}
-    assert upgrades.changes(known, [{"g++": "12", "driver": "560"}]) == "driver from 550 to 560"
-    for in_use in ([], [{"g++": "13"}, known], [{"g++": "12", "icpx": "2025"}]):
-        assert upgrades.changes(known, in_use) == ""
+def test_an_earlier_best_that_returns_is_measured_too(task, out, device):
+    first_run(task, out, device, (4, 30, ""))
+    (better := task.with_name("better.py")).write_text(kernel(2, extra="MS_13 = 30"))
+    evolve.run(task, out, budget=3, start=better, config=device.config, quiet=True)
+    device.upgrade()
+    assert evolve.run(task, out, budget=3, config=device.config, quiet=True).best.mutator == "baseline"
+    assert "Nothing beat the baseline" in (out / "best.py").read_text()
+
+
+def test_figures_that_cannot_be_taken_yet_are_marked_and_stay_owed(task, out, device):
+    with Upgradable(task.parent, name="b", languages=("cpp", "opencl")) as other:
+        device.config.write_text(listing(device, other) + "lease: 1s\n")
+        (file := task.with_name("k.py")).write_text(in_language("opencl", 2, "MS_13 = 8"))
+        options = {"budget": 2, "config": device.config, "quiet": True}
+        assert evolve.run(task, out, start=file, **options).best.confirmed
+        other.software, other.away = {"g++": "13"}, "outside its hours"
+        device.upgrade()
+        summary = evolve.run(task, out, **options)
+        assert summary.best.outdated and not summary.best.confirmed and "since an upgrade" in summary.stopped
+        assert "has changed since" in (out / "best.py").read_text()
+        assert "from before an upgrade" in kernelfarm("status", out).stdout
+        with archive.open(out) as opened:
+            assert list(opened.elites().outdated) == [True]
+            assert "before an upgrade" in opened.plot_progress().layout.title.subtitle.text
+        other.away = ""
+        best = evolve.run(task, out, **options).best
+    assert (best.latency_ms, best.confirmed, best.outdated) == (8, True, False)
+
+
+def test_a_tell_after_an_upgrade_does_not_repeat_the_old_figure(task, out, device):
+    first_run(task, out, device, (2, 8, ""))
+    device.upgrade()
+    verdict = evolve.tell(out, evolve.ask(out).id, kernel(9), config=device.config, quiet=True)
+    assert verdict.best["latency_ms"] == 8
+
+
+def test_a_version_stands_while_some_device_has_it_or_none_has_the_tool():
+    known = {"g++": "12", "CUDA": "12"}
+    assert upgrades.newest(known, [{"g++": "12"}, {"g++": "12", "CUDA": "13"}]) == {"g++": "12", "CUDA": "13"}
+    assert upgrades.newest(known, []) == upgrades.newest(known, [{"g++": "13"}, known]) == known
+    assert upgrades.newest(known, [{"icpx": "2025"}]) == known | {"icpx": "2025"}

@@ -5,6 +5,7 @@ const DEPTHS = {
   confirm: ["confirmed", "Checked in full again, in a new process and under new seeds, and timed in a longer race."],
   full: ["checked", "Checked in full and timed beside the baselines, but not confirmed."],
   screen: ["screened", "Only screened: two inputs and one short race. It may be wrong, and its figures are rough."],
+  outdated: ["outdated", "Last measured before its device's driver, compiler or PyTorch changed."],
 };
 
 const count = (n) => (n == null ? "" : n.toLocaleString("en-US"));
@@ -32,6 +33,7 @@ function interval(low, high) {
 
 // A kernel whose confirmation found no gain keeps its cell, and is not called confirmed.
 function depthOf(kernel) {
+  if (kernel.outdated) return "outdated";
   return kernel.depth === "confirm" && !(kernel.speedup_low > 1) ? "full" : kernel.depth;
 }
 
