@@ -12,11 +12,12 @@ COPIES = 100
 
 
 def age(out):
-    """Add copies of every judged proposal, reply, plan and forecast, which hold no title."""
+    """Add older copies of every judged proposal, reply, plan and forecast, which hold no title."""
     with sqlite3.connect(out / "archive.db") as db:
         for table, unique in (("proposals", "id"), ("llm_calls", ""), ("plans", ""), ("forecasts", "proposal")):
-            names = [row[1] for row in db.execute(f"PRAGMA table_info({table})") if row[1] != "number"]
+            names = [row[1] for row in db.execute(f"PRAGMA table_info({table})")]
             changed = {unique: f"{unique} || '-' || value", "prompt": "'[]'", "speedup": "speedup / 9"}
+            changed["number"] = f"-(number * {COPIES} + value)"
             settled = "state IN ('judged', 'done', 'dropped')" if "state" in names else "1"
             values = ", ".join(changed.get(name, name) for name in names)
             copies = f"{table}, (SELECT value FROM json_each('{[*range(COPIES)]}'))"

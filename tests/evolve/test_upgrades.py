@@ -102,8 +102,9 @@ def test_figures_that_cannot_be_taken_yet_are_marked_and_stay_owed(task, out, de
         (file := task.with_name("k.py")).write_text(in_language("opencl", 2, "MS_13 = 8"))
         options = {"budget": 2, "config": device.config, "quiet": True}
         assert evolve.run(task, out, start=file, **options).best.confirmed
-        other.software, other.away = {"g++": "13"}, "outside its hours"
+        other.away = "outside its hours"
         device.upgrade()
+        other.upgrade()
         summary = evolve.run(task, out, **options)
         assert summary.best.outdated and not summary.best.confirmed and "since an upgrade" in summary.stopped
         assert "has changed since" in (out / "best.py").read_text()
