@@ -7,7 +7,6 @@ anything leaked or grew, or if the search stopped early.
 import argparse
 import collections
 import contextlib
-import ctypes
 import functools
 import itertools
 import json
@@ -26,6 +25,7 @@ import psutil
 import scripted_kernels
 
 import evolve
+from device_agents.sandbox import linux
 from evolve.config import parse_duration
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -42,7 +42,6 @@ for line in sys.stdin:
     print(json.dumps(summary | {"threads": threads}), flush=True)
 """
 CONFIG = "{judge: {threads: 1, timeout: 30s}, device: cpu}"
-PR_SET_CHILD_SUBREAPER = 36
 SETTLE_S = 3
 WARM_S = 1800  # in a shorter search, caches are still filling
 # How far a figure's median may rise from the middle third to the last. Work in hand moves the counts about.
@@ -206,8 +205,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.out and options.out.exists():
         parser.error(f"{options.out} exists already")
-    if ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
-        sys.exit("this system cannot hand orphaned processes to their ancestor")
+    linux.adopt_orphans()
     script = functools.partial(scripted_kernels.reply, rng=random.Random(0))
     with tempfile.TemporaryDirectory(prefix="long-search-") as work, ScriptedLLM(script) as llm:
         faults = measure(options.time, (options.out or Path(work, "out")).absolute(), Path(work), llm)

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from device_agents import transport
-from device_agents.daemon import log, options
+from device_agents.daemon import log, options, orphans
 from device_agents.daemon.hours import parse_hours
 from device_agents.records import Device, InfrastructureError, InputError
 from device_agents.tokens import read_token
@@ -55,6 +55,7 @@ def _serve(flags: argparse.Namespace) -> None:
     from device_agents.daemon.upgrades import Upgrades
     from device_agents.judge.opening import open_judges
     from device_agents.native.core import cache_folder
+    from device_agents.sandbox import linux
     from device_agents.sandbox.role import silence
     from device_agents.service import Service
 
@@ -100,6 +101,7 @@ def _serve(flags: argparse.Namespace) -> None:
         for station in stations:
             station.draining = True
         delivered = not own and _drain(service, stops, flags.drain_seconds)
+        linux.adopt_orphans()
         server.stop(grace=2 if delivered else None).wait()
 
 
@@ -154,9 +156,10 @@ def _drain(service: "Service", stops: queue.SimpleQueue[object], limit_s: float)
 def run() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     status = main()
+    orphans.end_all()
     with contextlib.suppress(OSError):
         sys.stdout.flush()
-    os._exit(status)  # without waiting for cancelled requests; every child ends with this process
+    os._exit(status)  # without waiting for cancelled requests
 
 
 if __name__ == "__main__":

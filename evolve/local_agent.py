@@ -15,6 +15,7 @@ from device_agents.sandbox.role import python_command
 from evolve.agent_client import AgentClient
 from evolve.config import Config
 
+_ENDING_S = 20.0  # on a busy machine, ending several tasks' workers takes a while
 _LONGEST_FOLDER = 70  # a socket's path holds 107 bytes
 
 
@@ -67,7 +68,7 @@ class LocalAgent:
         self.client.close()
         self.process.terminate()
         try:
-            self.process.wait(3)
+            self.process.wait(_ENDING_S)
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
