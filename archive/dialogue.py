@@ -3,8 +3,7 @@
 import dataclasses
 import json
 import secrets
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlite_utils import Database
 
@@ -16,8 +15,7 @@ _REPLY_FIELDS = [item.name for item in dataclasses.fields(Call) if item.name != 
 _ASKED = ("kind", "mutator", "language", "plan", "guidance", "island")
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(NamedTuple):
     """What became of a reply that was to hold a kernel. `speedup` is its tuned form's, if it has one."""
 
     kind: str
@@ -119,4 +117,4 @@ class Dialogue:
             LEFT JOIN proposals t ON t.id = p.tuned
             WHERE c.task = ? AND c.device = ? AND c.language = ? ORDER BY c.number DESC LIMIT ?
             """
-        return [Answer(*row) for row in self._db.execute(sql, [*self._scope, language, count])][::-1]
+        return list(map(Answer._make, self._db.execute(sql, [*self._scope, language, count])))[::-1]

@@ -45,6 +45,8 @@ class Forecasts:
         return self._tally.gates.get((*self._scope, language, lane))
 
     def of(self, id: str) -> Passage | None:
+        if not self._tally.gates:  # passages are saved with their gate's report
+            return None
         row = self._db.execute("SELECT passage FROM forecasts WHERE proposal = ?", [id]).fetchone()
         return row and json.loads(row[0])
 

@@ -14,6 +14,7 @@ from typing import Self
 
 from sqlite_utils import Database
 
+_CACHE_KB = 24_000  # enough for the indexes of 100,000 candidates
 _REST_S = 0.05  # between flushes
 _RESERVE_BYTES = 16 << 20  # as much of the log as its first block of shared memory can index
 
@@ -30,6 +31,7 @@ class Journalled(Database):
         if self.execute("PRAGMA journal_mode = WAL").fetchone()[0] != "wal":
             return  # this file system cannot have one
         self.execute("PRAGMA synchronous = NORMAL")
+        self.execute(f"PRAGMA cache_size = -{_CACHE_KB}")
         self.execute("SELECT count(*) FROM sqlite_master").fetchall()  # the first read makes the file
         log = os.open(f"{self._path.resolve()}-wal", os.O_WRONLY)  # SQLite holds no lock on it that closing would drop
         with contextlib.suppress(OSError):

@@ -6,6 +6,7 @@ import json
 import secrets
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from sqlite_utils import Database
@@ -24,13 +25,15 @@ from device_agents.records import Depth, Measurement, Ratio, Reason, TaskInfo
 
 _fingerprint = functools.lru_cache(maxsize=512)(fingerprint)
 _REMEMBERED = 128  # attempts, since every prompt and verdict reads the same few parents
+_WAITING = "id, source, mutator, parents, note, operator, island, library_only"
 _CLEAR_LEAD = 1.1  # of one recorded speed-up over another, which were not taken side by side
 
 
-def _waiting(row: dict[str, Any]) -> Waiting:
-    parents = tuple(json.loads(row["parents"]))
-    proposal = Proposal(row["source"], row["mutator"], parents, row["note"], row["operator"], row["island"])
-    return Waiting(row["id"], proposal, bool(row["library_only"]))
+def _waiting(
+    id: str, source: str, mutator: str, parents: str, note: str, operator: str, island: int | None, library_only: int
+) -> Waiting:
+    proposal = Proposal(source, mutator, tuple(json.loads(parents)), note, operator, island)
+    return Waiting(id, proposal, bool(library_only))
 
 
 def _verdict_columns(m: Measurement) -> dict[str, Any]:
@@ -71,6 +74,10 @@ class Store:
 
     def judged(self, language: str) -> int:
         return self.tally.judged[self.scope][language]
+
+    def at_once(self) -> AbstractContextManager[object]:
+        """Writes within it share one commit. Nothing may be awaited there."""
+        return self._db.atomic()
 
     def hints(self) -> list[str]:
         return Hints(self._db).in_force(self.scope[0])
@@ -192,16 +199,18 @@ class Store:
         return id, state
 
     def waiting(self) -> list[Waiting]:
-        return [_waiting(row) for row in self._proposals.select("state = 'pending' ORDER BY +number")]
+        return [_waiting(**row) for row in self._proposals.select("state = 'pending' ORDER BY +number", _WAITING)]
 
     def pending(self, id: str) -> Waiting | None:
-        row = self.row(id)
-        return _waiting(row) if row["state"] == "pending" else None
+        return self._waiting_in(id, "pending")
 
     def unjudged(self, id: str) -> Waiting | None:
         """If it is pending, or a gate has skipped it."""
-        row = self.row(id)
-        return _waiting(row) if row["state"] in ("pending", "skipped") else None
+        return self._waiting_in(id, "pending", "skipped")
+
+    def _waiting_in(self, id: str, *states: str) -> Waiting | None:
+        state, *row = self._db.execute(f"SELECT state, {_WAITING} FROM proposals WHERE id = ?", [id]).fetchone()
+        return _waiting(*row) if state in states else None
 
     def was_cut_short(self, id: str) -> bool:
         """Of a told answer, which is owed a full check: its own, or its tuned form's."""

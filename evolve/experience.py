@@ -1,6 +1,5 @@
 """What a search has learnt that a prompt can use: bottlenecks, past tries, lessons, plans and guidance."""
 
-import functools
 import random
 from typing import Any
 
@@ -25,11 +24,6 @@ def _change(template: Attempt, point: dict[str, Any]) -> str:
     return one_line(point["note"].removeprefix(template.note).strip(" ()"), 100)
 
 
-@functools.lru_cache(maxsize=256)
-def _heading(note: str) -> str:
-    return plain(note or "An attempt", 200)
-
-
 class Experience:
     """For one task, device and language. All of it is read from the archive, so a new process knows it too."""
 
@@ -37,6 +31,7 @@ class Experience:
         self._store, self._language, self._settings, self._lessons = store, language, settings, lessons
         self.planner = Planner(store.rows("plans", language)) if settings.plans else None
         self.guide = Guide(store.rows("guidance", language), language) if settings.guidance else None
+        self._lines: dict[tuple[Answer, str], str] = {}  # of the last prompt, by answer and the best of the time
 
     def bottleneck(self, problem: Problem, attempt: Attempt) -> Bottleneck | None:
         here = attempt.device == problem.device.kind
@@ -46,7 +41,12 @@ class Experience:
         """A line for each of the latest replies that has had its verdict."""
         answers = self._store.dialogue.answers(2 * _TRIES_SHOWN, self._language)
         settled = [each for each in answers if each.state in ("judged", "duplicate")][-_TRIES_SHOWN:]
-        return [f"{_heading(each.note)} => {self._outcome(each)}" for each in settled]
+        best = self._store.holders[BEST].id
+        self._lines = {(each, best): self._lines.get((each, best)) or self._line(each) for each in settled}
+        return list(self._lines.values())
+
+    def _line(self, answer: Answer) -> str:
+        return f"{plain(answer.note or 'An attempt', 200)} => {self._outcome(answer)}"
 
     def _outcome(self, answer: Answer) -> str:
         if answer.state == "duplicate":

@@ -54,9 +54,10 @@ class Gates:
     def _save(self, lane: str) -> None:
         gate, stored = self.lanes[lane], self._store.forecasts
         passages, gate.changed = gate.changed.values(), {}
-        if not passages:
+        earlier = stored.report(self._language, lane)
+        if not passages or (self.policy.width == 1 and not earlier and not any(each.seconds for each in passages)):
             return
-        report, earlier = gate.report(), stored.report(self._language, lane)
+        report = gate.report()
         # One that went straight through with no forecast is worth a write only as a step toward the LLM's next trial.
         ages = lane == MODEL and report.objections
         kept = [each for each in passages if ages or each.seconds or each.passed_over or stored.of(each.id)]
@@ -142,7 +143,7 @@ class Gates:
         for gate in self.lanes.values():
             gate.audit.turn_s, gate.audit.devices = turn_s or gate.audit.turn_s, devices
         m, found = attempt.measurement, self._on_the_device.pop(attempt.id, None)
-        if found and (m.fitness or not m.accepted):
+        if found and (m.fitness or not m.accepted) and (self.policy.width > 1 or found[1].passage.seconds):
             lane, ticket = found
             speedup = m.fitness / (ticket.case.anchor.speed or 1.0) if m.fitness else None
             self.lanes[lane].settle(ticket.passage, Outcome(speedup, won))

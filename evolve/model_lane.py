@@ -76,8 +76,8 @@ class ModelLane:
             self._director.read_advice(number, call)
             return None
         id = await self._director.read_kernel(number, call, self._engine)
-        waiting, row = self._store.pending(id), self._store.row(id)
-        if row["state"] == "unparsable" and question.kind != "retry":
+        waiting = self._store.pending(id)
+        if not waiting and (row := self._store.row(id))["state"] == "unparsable" and question.kind != "retry":
             messages = prompts.retry_prompt(question.messages, call.reply, row["message"])
             self._retries.append((dataclasses.replace(question, kind="retry", messages=messages), model))
         self.fruitless = 0 if waiting else self.fruitless + 1

@@ -263,8 +263,9 @@ class Search:
         self._verdicts += 1
         self.faults.note_verdict(judged.attempt.id)
         self._report(judged.attempt)
-        self.director.learn(judged.attempt, judged.ranked)
-        self.gates.settle(judged.attempt, judged.ranked.reward > 0, self._contest.turn_s, self._contest.devices)
+        with self._store.at_once():
+            self.director.learn(judged.attempt, judged.ranked)
+            self.gates.settle(judged.attempt, judged.ranked.reward > 0, self._contest.turn_s, self._contest.devices)
         self._learn(judged.attempt)
 
     def _learn(self, attempt: Attempt) -> None:

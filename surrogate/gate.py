@@ -172,7 +172,8 @@ class Gate:
             return None
         if not self.active and not any(LLM in each.passage.forecasts for each in self._told()):
             ticket = self.waiting.pop(next(iter(self.waiting)))
-            self.rank([ticket], bars)  # so that the record goes on, and a forecaster can win back its place
+            if self._policy.width > 1:  # so that the record goes on, and a forecaster can win back its place
+                self.rank([ticket], bars)
             return self._decide(ticket, Decision.UNGATED)
         self._rank_the_waiting(bars)
         ticket = max((*self.waiting.values(), *self._reserve.values()), key=lambda each: each.passage.chance)

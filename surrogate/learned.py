@@ -49,7 +49,8 @@ class Learner:
         known[kernel.source] = kernel
         self._observed[setting], self.revision = self._observed.get(setting, 0) + 1, self.revision + 1
         if len(known) > OWN:
-            fastest = set(heapq.nlargest(FASTEST, known, key=lambda source: known[source].speed or 0.0))
+            speeds = {source: kernel.speed or 0.0 for source, kernel in known.items()}
+            fastest = set(sorted(speeds, key=speeds.__getitem__, reverse=True)[:FASTEST])
             del known[next(source for source in known if source not in fastest)]
         if len(self._known) > _MOST_SETTINGS:
             oldest = next(iter(self._known))

@@ -46,12 +46,14 @@ class Gradient:
         self._shape = shape
         self._moves: collections.deque[_Move] = collections.deque()
         self._paths: dict[tuple[Cell, Cell], _Path] = {}  # the moves, added up by origin and end
+        self._learnt: dict[Cell, list[float]] = {}  # since the last move
 
     def observe(self, child: Attempt, parent: Attempt) -> None:
         if parent.cell is None or child.cell is None or not (child.measurement.fitness and parent.measurement.fitness):
             return
         pairs = enumerate(zip(parent.cell, child.cell, strict=True))
         if steps := [(axis, 1 if b > a else -1) for axis, (a, b) in pairs if a != b]:
+            self._learnt.clear()
             for path in self._paths.values():
                 path.tried, path.gains = path.tried * _RECENCY, path.gains * _RECENCY
                 path.changes *= _RECENCY
@@ -71,6 +73,15 @@ class Gradient:
         the pull of empty and weak cells. `strengths` has each filled cell's speed as a share of the best's;
         without it, the slopes are history's alone.
         """
+        if cell not in self._learnt:
+            self._learnt[cell] = self._from_history(cell)
+        slopes = []
+        for axis, levels in enumerate(self._shape):
+            slope = self._learnt[cell][axis] + (0.0 if strengths is None else 0.2 * self._pull(cell, axis, strengths))
+            slopes.append(slope if 0 <= cell[axis] + (1 if slope > 0 else -1) < levels else 0.0)
+        return slopes
+
+    def _from_history(self, cell: Cell) -> list[float]:
         tried: dict[tuple[int, int], float] = collections.defaultdict(float)
         gains, changes = tried.copy(), tried.copy()
         for (origin, _), path in self._paths.items():
@@ -80,12 +91,11 @@ class Gradient:
                 gains[step] += nearness * path.gains
                 changes[step] += nearness * path.changes
         slopes = []
-        for axis, levels in enumerate(self._shape):
+        for axis in range(len(self._shape)):
             up, down = (axis, 1), (axis, -1)
             f = (changes[up] - changes[down]) / (tried[up] + tried[down] + _DOUBT)
             r = gains[up] / (tried[up] + _DOUBT) - gains[down] / (tried[down] + _DOUBT)
-            slope = 0.4 * f + 0.4 * r + (0.0 if strengths is None else 0.2 * self._pull(cell, axis, strengths))
-            slopes.append(slope if 0 <= cell[axis] + (1 if slope > 0 else -1) < levels else 0.0)
+            slopes.append(0.4 * f + 0.4 * r)
         return slopes
 
     def has_gained_at(self, axis: int, level: int) -> bool:
