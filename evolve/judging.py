@@ -65,8 +65,8 @@ class Judging:
 
     async def _tune(self, template: Proposal, first: Screened, may_go_on: Callable[[], bool]) -> Screened:
         store = self.store
-        tuner, to_beat = Tuner(template.source, self.rng), store.holders[BEST].measurement.fitness or 1.0
-        if not self.points or tuner.size < 2 or _fitness(first) < _PROMISING * to_beat:
+        promising = self.points and _fitness(first) >= _PROMISING * (store.holders[BEST].measurement.fitness or 1.0)
+        if not promising or (tuner := Tuner(template.source, self.rng)).size < 2:
             return first
         store.record_verdict(first.id, template.source, first.measurement, {})
         tuner.observe(template.source, _fitness(first))
