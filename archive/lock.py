@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 NAME = ".lock"
-RUN, VISIT, SERVE = "run", "visit", "serve"
+RUN, VISIT, SERVE, REBIN = "run", "visit", "serve", "rebin"
 _PURPOSE_BYTES, _PHASE_BYTES = 16, 240  # written in place, which takes no room on a full disk
 _FLOCK = struct.Struct("hhqqi4x")
 

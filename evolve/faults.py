@@ -11,6 +11,7 @@ from evolve.pool import KillsAgents
 
 _MOST_FAULTS = 3
 _RESTART_LEASES = 4
+_DOUBT_LEASES = 30  # after the control has failed, in which deaths may still be that fault's
 _PATIENCE_LEASES = 120  # with agents that fail at everything
 
 
@@ -24,6 +25,7 @@ class Faults:
         self.in_a_row = 0
         self._cleared: set[str] = set()
         self._unwell_since: float | None = None
+        self._doubted_until = 0.0
 
     def note_verdict(self, id: str) -> None:
         self.in_a_row, self._unwell_since = 0, None
@@ -39,8 +41,9 @@ class Faults:
             if time.monotonic() > self._unwell_since + _PATIENCE_LEASES * self._lease_s:
                 raise error
             self._cleared.discard(id)
+            self._doubted_until = time.monotonic() + _DOUBT_LEASES * self._lease_s
             await asyncio.sleep(self._lease_s / 3)
-        elif kills or id in self._cleared:
+        elif id in self._cleared or (kills and time.monotonic() > self._doubted_until):
             self.in_a_row += not kills
             if self.in_a_row >= _MOST_FAULTS:  # so many in a row are not the candidates' doing
                 raise error

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from archive import queries
+from archive import lock, queries
 from archive.axes import BUILT_IN
 from archive.grid import Axis, Grid
 from archive.summary import Summary, summarise
@@ -45,7 +45,7 @@ def rebin(
     path = home / queries.FILE_NAME if home.is_dir() else home
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(folder.locked(path.parent))
+            stack.enter_context(folder.locked(path.parent, lock.REBIN))
         except folder.Taken as taken:
             remedy = "try again when its `ask` or `tell` is done" if taken.briefly else f"stop it first: {taken}"
             raise InputError(f"a live campaign cannot be re-binned; {remedy}") from None

@@ -138,6 +138,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         self.wfile.write(body)
+        self.close_connection |= "Content-Length" in response.headers  # so a body can be cut short
 
     def log_message(self, format: str, *arguments: object) -> None:
         pass

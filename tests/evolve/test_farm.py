@@ -93,7 +93,7 @@ def test_each_kind_has_its_own_best_and_winners_migrate(task, out, agent):
     assert summary.results[1].best.id in exported
     with pytest.raises(InputError, match="first; second"):
         evolve.export(out, "none.py", device="third")
-    assert re.search(r"double_relu +second +\d+ +\d C\+\+ +4 +3.00x +2.50x", kernelfarm("status", out).stdout)
+    assert re.search(r"second +\d C\+\+ +\d+ +4 +3.00x +2.50x", kernelfarm("status", out).stdout)
 
 
 def test_winners_of_an_earlier_run_migrate_to_a_new_device(task, out, agent):
