@@ -193,6 +193,7 @@ def test_it_works_in_jupyter_without_importing_torch(task, out, replayed):
     assert notebook.cells[1].outputs[0].text == "5 5 False\n"
 
 
+@pytest.mark.slow
 def test_devices_lists_a_listed_agents_processor_and_compiler():
     address = f"127.0.0.1:{free_port()}"
     Path("lab.token").write_text("secret\r\n", encoding="utf-8-sig")

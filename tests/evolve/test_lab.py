@@ -78,6 +78,7 @@ def installed(*languages):
     return languages
 
 
+@pytest.mark.slow
 def test_a_campaign_over_tls_outlives_a_killed_agent_and_a_cut_link(tmp_path):
     languages = installed("cpp", "opencl")
     with Network("desk", *languages) as network:

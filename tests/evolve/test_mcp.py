@@ -210,6 +210,7 @@ def test_a_cancel_or_a_hang_up_in_mid_call_leaves_nothing_running_and_the_lock_f
         released.set()
 
 
+@pytest.mark.slow
 def test_with_the_real_judge_a_cpp_kernel_becomes_an_elite(task, out):
     evolve.run(task, out, budget=1, device="cpu", quiet=True)
 
