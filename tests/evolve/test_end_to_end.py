@@ -97,7 +97,7 @@ def test_with_no_key_in_a_terminal_a_kernel_comes_out_that_runs_without_kernelfa
 @pytest.mark.alone
 def test_mutation_crossover_and_repair_each_lead_to_an_elite_through_faults(task, out, tmp_path):
     """Each operator's kernel belongs to a cell of its own, so no timing decides the outcome."""
-    Path("farm.yaml").write_text("llm: {concurrency: 1}\njudge: {timeout: 20s}")
+    Path("farm.yaml").write_text("llm: {concurrency: 1}\njudge: {timeout: 20s}\nsearch: {selection: uniform}")
     prefetching = "__builtin_prefetch(x + i + 64); y[i] = x[i] > 0 ? 2 * x[i] : 0;"
     faults = iter([429, 503, "", "I am not sure.", fenced(kernel(0))[:200], 503])
     mutations = iter([kernel(0), kernel(1, step="y[i] = undeclared;")])
