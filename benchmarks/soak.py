@@ -10,6 +10,8 @@ import sys
 import time
 from pathlib import Path
 
+import archive
+
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.command import COMMAND
 from tests.soak import soak
@@ -44,6 +46,9 @@ def main() -> None:
     print(f"archive.db: {(out / 'archive.db').stat().st_size / 1e6:,.0f} MB")
     print("importing pandas alone:", seconds(sys.executable, "-c", "import pandas"))
     print("open, and list the elites:", seconds(sys.executable, "-c", _ELITES, out))
+    began = time.monotonic()
+    archive.open(out).elites()
+    print(f"the same, once it is imported: {time.monotonic() - began:.3f} s")
     print("status:", seconds(*COMMAND, "status", out))
     print("report:", seconds(*COMMAND, "report", out, "-o", page), f"{page.stat().st_size / 1e6:.1f} MB")
 
