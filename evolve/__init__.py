@@ -1,8 +1,9 @@
 """Campaigns. The names here are the Python interface; the modules below are internal."""
 
 from device_agents.records import InfrastructureError, InputError
-from evolve.api import ask, devices, evaluate, export, run, status, tell, tune
+from evolve.api import devices, evaluate, export, run, status, tune
 from evolve.background import start
+from evolve.desk_api import ask, tell
 from evolve.rebinning import rebin
 from evolve.reporting import report
 from evolve.snapshots import snapshot

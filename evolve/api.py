@@ -1,79 +1,35 @@
 """The commands, as functions. Each raises InputError for bad input and InfrastructureError for a fault of ours."""
 
-import contextlib
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from time import sleep
-from typing import Any
 
 from archive import queries
 from archive.records import Proposal
 from archive.summary import Summary, summarise
 from device_agents.baselines import LABELS
 from device_agents.embedding import without_loaders
-from device_agents.languages import languages_in, one_line
+from device_agents.languages import languages_in
 from device_agents.languages.targets import target_named
-from device_agents.records import Device, InputError, Measurement, from_plain
-from evolve import tuning, visit
+from device_agents.records import Device, InputError, Measurement
+from evolve import tuning
+from evolve.arguments import PathLike, languages_named, override, paths_in, require_a_count, seconds_in, settings_from
 from evolve.campaign import Campaign, Plan
-from evolve.config import Config, load_config, parse_duration, parse_languages
-from evolve.director import KINDS
+from evolve.config import Config, load_config
 from evolve.driver import drive
 from evolve.evaluation import build_files, judge_files
 from evolve.exporting import export_kernel
 from evolve.pool import Pool
 from evolve.progress import LogLines, Progress
 from evolve.replay import replay as replay_file
-from evolve.sources import MAX_SOURCE_BYTES, read_source
+from evolve.sources import read_source
 from evolve.tasks import load_task, load_tasks
 from evolve.traces import Trace
-from evolve.verdicts import Prompt, Verdict
 
-PathLike = str | os.PathLike[str]
-TOLD = "told"  # the author of an answer that names none
 TUNING_BUDGET = 50
 _WATCH_EVERY_S = 2.0  # reading takes the processor that may be timing kernels
-
-
-def _paths(given: PathLike | Sequence[PathLike]) -> list[PathLike]:
-    return [given] if isinstance(given, str | os.PathLike) else list(given)
-
-
-def _candidate(path: PathLike) -> str:
-    """A C++ export is judged as it stands, since its loader holds it to the instructions that it was made for."""
-    source = read_source(path, "candidate")
-    plain = without_loaders(source)
-    return source if languages_in(plain) == ("cpp",) else plain
-
-
-def _override(config: Config, section: str, **values: Any) -> Config:
-    given = {name: value for name, value in values.items() if value is not None}
-    return config.model_copy(update={section: getattr(config, section).model_copy(update=given)})
-
-
-def _seconds(flag: str, value: str | float | None) -> float | None:
-    try:
-        return None if value is None else parse_duration(value)
-    except InputError as error:
-        raise InputError(f"--{flag}: {error}") from None
-
-
-def _languages(given: str | Sequence[str] | None) -> tuple[str, ...]:
-    try:
-        return parse_languages(given or ())
-    except ValueError as error:
-        raise InputError(f"--language: {error}") from None
-
-
-def _require_a_count(flag: str, value: int | None) -> None:
-    if value is not None and (not isinstance(value, int) or value < 1):
-        raise InputError(f"--{flag} must be a whole number, at least 1, not {value!r}")
-
-
-def _settings(config: PathLike | None, device: str | None) -> Config:
-    return load_config(config).model_copy(update={"device": device} if device else {})
 
 
 def plan_run(
@@ -84,31 +40,32 @@ def plan_run(
     roofline_share: float | None = None, stall: int | None = None, device_time: str | float | None = None,
     metrics: str | None = None,
 ) -> Plan:  # fmt: skip
-    _require_a_count("budget", budget)
-    _require_a_count("stall", stall)
+    require_a_count("budget", budget)
+    require_a_count("stall", stall)
     goals = (("target-speedup", target_speedup), ("roofline-share", roofline_share))
     for flag, cap in (("max-cost", max_cost_usd), ("max-tokens", max_total_tokens), *goals):
         if cap is not None and (not isinstance(cap, int | float) or not 0 < cap < math.inf):
             raise InputError(f"--{flag} must be a number above zero, not {cap!r}")
     if roofline_share is not None and roofline_share > 1:
         raise InputError(f"--roofline-share is a share of 1, such as 0.9, not {roofline_share!r}")
-    settings = _settings(config, device)
-    settings = _override(settings, "search", target_speedup=target_speedup, roofline_share=roofline_share, stall=stall)
-    settings = _override(settings, "search", device_time=_seconds("device-time", device_time))
+    settings = settings_from(config, device)
+    settings = override(settings, "search", target_speedup=target_speedup, roofline_share=roofline_share, stall=stall)
+    settings = override(settings, "search", device_time=seconds_in("device-time", device_time))
     settings = settings.model_copy(update={"metrics": metrics.strip()} if metrics else {})
     own_entry = tuple(each for each in settings.llm.models if each.model == model) if model else None
-    settings = _override(
+    settings = override(
         settings, "llm", model=model or None, models=own_entry, api_base=api_base or None, max_cost_usd=max_cost_usd,
         max_total_tokens=max_total_tokens,
     )  # fmt: skip
-    languages, seconds = _languages(language) or None, _seconds("time", time)
-    settings = _override(settings, "search", budget=budget, time=seconds, seed=seed, language=languages)
+    languages, seconds = languages_named(language) or None, seconds_in("time", time)
+    settings = override(settings, "search", budget=budget, time=seconds, seed=seed, language=languages)
     if api_base and not settings.llm.proposers:
         raise InputError("--api-base needs --model, the name under which that server knows its model")
     starts = tuple(
-        Proposal(without_loaders(read_source(path, "kernel")), "start", note=Path(path).name) for path in _paths(start)
+        Proposal(without_loaders(read_source(path, "kernel")), "start", note=Path(path).name)
+        for path in paths_in(start)
     )
-    loaded = load_tasks(_paths(tasks), set or {})
+    loaded = load_tasks(paths_in(tasks), set or {})
     if starts and len(loaded) > 1:
         raise InputError("a --start kernel is for one task; run that task alone with it, in the same --out")
     return Plan(loaded, Path(out).expanduser(), settings, starts)
@@ -166,18 +123,18 @@ def traces(
     budget: int, seed: int | None, repeats: int, out: PathLike | None, time: str | float | None, device: str | None,
     set: Mapping[str, object] | None, config: PathLike | None, progress: Progress,
 ) -> Iterator[Trace | tuning.DeviceTrace]:  # fmt: skip
-    _require_a_count("budget", budget)
-    _require_a_count("repeats", repeats)
+    require_a_count("budget", budget)
+    require_a_count("repeats", repeats)
     if replay is not None:
         given = {"TASK": task or candidate, "--out": out, "--time": time, "--device": device, "--set": set}
         if unused := [name for name, value in given.items() if value]:
             raise InputError(f"a replay runs nothing and keeps nothing, so it takes no {' or '.join(unused)}")
-        return replay_file(replay, _paths(prior), budget, seed or 0, repeats)
+        return replay_file(replay, paths_in(prior), budget, seed or 0, repeats)
     if task is None or candidate is None:
         raise InputError("tune needs a TASK and a CANDIDATE, or else --replay FILE")
-    settings = _override(_settings(config, device), "search", time=_seconds("time", time), seed=seed)
+    settings = override(settings_from(config, device), "search", time=seconds_in("time", time), seed=seed)
     loaded, source = load_task(task, set or {}), without_loaders(read_source(candidate, "candidate"))
-    plan = tuning.plan_tuning(loaded, os.fspath(candidate), source, _paths(prior), budget, settings)
+    plan = tuning.plan_tuning(loaded, os.fspath(candidate), source, paths_in(prior), budget, settings)
     return tuning.tune(plan, None if out is None else Path(out).expanduser(), repeats, progress)
 
 
@@ -206,6 +163,13 @@ def tune(
     return [*traces(task, candidate, replay, prior, budget, seed, repeats, out, time, device, set, config, progress)]
 
 
+def _candidate(path: PathLike) -> str:
+    """A C++ export is judged as it stands, since its loader holds it to the instructions that it was made for."""
+    source = read_source(path, "candidate")
+    plain = without_loaders(source)
+    return source if languages_in(plain) == ("cpp",) else plain
+
+
 def evaluate(
     task: PathLike,
     candidates: PathLike | Sequence[PathLike],
@@ -226,78 +190,13 @@ def evaluate(
     target = None if target is None else target_named(target).name
     if baseline not in (None, "both", "eager"):
         raise InputError(f'--baseline is "eager", which skips torch.compile, or "both"; not "{baseline}"')
-    settings = _override(_settings(config, device), "judge", timeout=_seconds("timeout", timeout))
+    settings = override(settings_from(config, device), "judge", timeout=seconds_in("timeout", timeout))
     loaded = load_task(task, set or {})
-    files = [(str(path), _candidate(path)) for path in _paths(candidates)]
+    files = [(str(path), _candidate(path)) for path in paths_in(candidates)]
     if target:
         return drive(build_files(loaded, files, target, settings))
     baselines = ("eager",) if baseline == "eager" else tuple(LABELS)
     return drive(judge_files(loaded, files, baselines, profile, settings, (Progress() if quiet else LogLines()).say))
-
-
-def _at_the_desk(out: PathLike, config: PathLike | None, quiet: bool, **request: Any) -> dict[str, Any]:
-    say = (Progress() if quiet else LogLines()).say
-    return drive(visit.put(Path(out).expanduser(), request, load_config(config), say))
-
-
-def ask(
-    out: PathLike,
-    *,
-    kind: str | None = None,
-    task: str | None = None,
-    device: str | None = None,
-    language: str | None = None,
-    config: PathLike | None = None,
-) -> Prompt:
-    """The prompt that a model would get next, from a live or a stopped campaign. Answer it with `tell`.
-
-    By default it asks for a kernel. `task`, `device` and `language` choose among a campaign's searches.
-    """
-    kind = kind.strip().lower() if kind else None
-    if kind not in (None, "kernel", *KINDS):
-        raise InputError(f'unknown kind "{kind}"; choose from kernel, {", ".join(KINDS)}')
-    if len(languages := _languages(language)) > 1:
-        raise InputError("--language: a prompt is in one language")
-    where = {"task": task, "device": device, "language": next(iter(languages), None)}
-    return from_plain(
-        Prompt, _at_the_desk(out, config, False, do="ask", kind=None if kind == "kernel" else kind, **where)
-    )
-
-
-def tell(
-    out: PathLike, id: str, reply: str, *, model: str | None = None, config: PathLike | None = None, quiet: bool = False
-) -> Verdict:
-    """Judge `reply`, the text of an answer to the prompt `id` or just a candidate, into the campaign's archive.
-
-    A rejection is not an exception. A prompt may be answered more than once. `model` names the author in the archive.
-    """
-    _require_size(reply, "reply")
-    author = one_line(model or "", 100) or TOLD
-    return from_plain(Verdict, _at_the_desk(out, config, quiet, do="tell", id=id.strip(), reply=reply, model=author))
-
-
-def try_out(
-    out: PathLike,
-    source: str,
-    *,
-    profile: bool = False,
-    task: str | None = None,
-    device: str | None = None,
-    config: PathLike | None = None,
-) -> dict[str, Any]:
-    """The full check of a candidate's text on a campaign's task, beside its best. Nothing is stored."""
-    _require_size(source, "candidate")
-    return _at_the_desk(out, config, True, do="try", source=source, profile=profile, task=task, device=device)
-
-
-def _require_size(text: str, what: str) -> None:
-    if len(text) > MAX_SOURCE_BYTES:
-        raise InputError(f"the {what} is over the limit of 1 MB")
-
-
-def serve(out: PathLike, time: str | float | None, config: PathLike | None) -> None:
-    with contextlib.suppress(KeyboardInterrupt):
-        drive(visit.serve(Path(out).expanduser(), load_config(config), _seconds("time", time), LogLines().say))
 
 
 def status(out: PathLike) -> Summary:
@@ -322,7 +221,7 @@ def export(
 
     `task` and `device` choose among several. With `language`, it is the fastest elite in that language.
     """
-    target, languages = Path(file).expanduser(), _languages(language)
+    target, languages = Path(file).expanduser(), languages_named(language)
     if len(languages) > 1:
         raise InputError("--language: an export is in one language")
     export_kernel(Path(out).expanduser(), target, task, device, next(iter(languages), None))

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from device_agents.records import Ratio
-from evolve import api
+from evolve import desk_api
 from evolve.director import KINDS
 from evolve.progress import printable, speedups
 from evolve.sources import read_reply
@@ -29,7 +29,7 @@ def ask(
     as_json: Json = False,
 ) -> None:
     """Print the prompt that a model would get next. Answer it with tell."""
-    prompt = api.ask(out, kind=kind, task=task, device=device, language=language, config=config)
+    prompt = desk_api.ask(out, kind=kind, task=task, device=device, language=language, config=config)
     if as_json:
         return print(json.dumps(prompt.to_dict()))
     for message in prompt.messages:
@@ -52,7 +52,7 @@ def tell(
     as_json: Json = False,
 ) -> None:
     """Judge an answer to a prompt into the campaign's archive."""
-    verdict = api.tell(out, id, read_reply(None if file == "-" else file, "reply"), model=model, config=config)
+    verdict = desk_api.tell(out, id, read_reply(None if file == "-" else file, "reply"), model=model, config=config)
     print(json.dumps({"candidate": file} | verdict.to_dict()) if as_json else verdict_text(file, verdict))
     raise typer.Exit(int(not verdict.accepted))
 
@@ -94,4 +94,4 @@ def serve(
     config: ConfigFile = None,
 ) -> None:
     """Keep a stopped campaign's judge warm, so that tell answers in seconds. It searches nothing itself."""
-    api.serve(out, time, config)
+    desk_api.serve(out, time, config)

@@ -7,7 +7,7 @@ from typing import Any
 from archive import queries
 from device_agents.languages import one_line
 from device_agents.records import InputError
-from evolve import api, mcp_views
+from evolve import api, desk_api, mcp_views
 from evolve.config import LlmConfig
 from evolve.mcp_views import View
 from evolve.progress import LogLines
@@ -48,7 +48,7 @@ def start(
 
 
 def ask(out: str, config: str | None, system: bool, **choice: str | None) -> View:
-    question = api.ask(out, config=config, **choice)
+    question = desk_api.ask(out, config=config, **choice)
     return question.to_dict() | {"messages": [m for m in question.messages if system or m["role"] != "system"]}
 
 
@@ -56,20 +56,24 @@ def tell(
     out: str, config: str | None, id: str, reply: str | None, file: str | None, summary: str | None, model: str | None
 ) -> View:
     text = (f"Summary: {one_line(summary)}\n" if summary else "") + _text("reply", reply, file)
-    return mcp_views.verdict(_brief(api.tell(out, id, text, model=model, config=config).to_dict()))
+    return mcp_views.verdict(_brief(desk_api.tell(out, id, text, model=model, config=config).to_dict()))
 
 
 def evaluate(out: str, config: str | None, source: str | None, file: str | None, **where: Any) -> View:
-    return mcp_views.verdict(_brief(api.try_out(out, _text("source", source, file), config=config, **where)))
+    return mcp_views.verdict(_brief(desk_api.try_out(out, _text("source", source, file), config=config, **where)))
 
 
 def profile(out: str, config: str | None, source: str | None, file: str | None, id: str | None, **where: Any) -> View:
     if source or file:
         if id:
             raise InputError("give only one of `source`, `file` and `id`")
-        return mcp_views.verdict(api.try_out(out, _text("source", source, file), profile=True, config=config, **where))
+        return mcp_views.verdict(
+            desk_api.try_out(out, _text("source", source, file), profile=True, config=config, **where)
+        )
     attempt, problem = mcp_views.attempt_and_problem(Path(out), id, **where)
     if attempt.measurement.accepted and not attempt.measurement.own_kernel:  # as a candidate, it would be refused
         return mcp_views.stored_verdict(attempt, problem)
-    found = api.try_out(out, attempt.source, profile=True, task=problem.task.name, device=attempt.device, config=config)
+    found = desk_api.try_out(
+        out, attempt.source, profile=True, task=problem.task.name, device=attempt.device, config=config
+    )
     return mcp_views.verdict(found) | {"id": attempt.id}

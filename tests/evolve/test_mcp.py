@@ -16,7 +16,7 @@ from mcp import Client, StdioServerParameters
 import evolve
 from archive import lock
 from device_agents.records import InputError
-from evolve import api, mcp_calls, mcp_views
+from evolve import desk_api, mcp_calls, mcp_views
 from evolve.config import Config, SearchConfig
 from tests.command import COMMAND, count, fenced, query, start, wait_until
 from tests.replayed_device import kernel
@@ -233,7 +233,7 @@ def test_results_stay_small_whatever_the_archive_holds(task, out, replayed):
     replayed.seed = kernel(9)
     evolve.run(task, out, budget=2, config=replayed.config, quiet=True)
     large = kernel(2, pragma=THREADED, extra=filler)
-    api.tell(out, api.ask(out, config=replayed.config).id, large, config=replayed.config, quiet=True)
+    desk_api.tell(out, desk_api.ask(out, config=replayed.config).id, large, config=replayed.config, quiet=True)
     elites, lineage = mcp_views.elites(out, None, None, None, 50, True), mcp_views.lineage(out, None, 50, 50)
     assert [each["source"] for each in elites["elites"]] == ["[no room here; call kernel with this id]", kernel(9)]
     assert lineage["steps"][-1]["diff"].endswith("more characters]")
