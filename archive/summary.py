@@ -30,6 +30,9 @@ class Best:
     own_kernel: bool
     confirmed: bool
     outdated: bool = False  # its figures are from before a change of driver, compiler or PyTorch
+    judged_by: str = "kernelfarm"  # or "your harness"
+    workloads: list[dict[str, Any]] = field(default_factory=list)  # the figures of each, if the task lists any
+    sol_score: float | None = None
 
     @classmethod
     def of(cls, attempt: Attempt) -> "Best":
@@ -45,6 +48,9 @@ class Best:
             m.own_kernel,
             m.depth is Depth.CONFIRM and not attempt.outdated,
             attempt.outdated,
+            m.evidence.get("judged_by", "kernelfarm"),
+            [{k: v for k, v in row.items() if k not in ("call", "key")} for row in m.evidence.get("workloads", ())],
+            m.evidence.get("sol_score"),
         )
 
 

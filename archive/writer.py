@@ -61,6 +61,7 @@ class Writer:
             info = dataclasses.replace(info, baseline_ms=self.subject(scope)[2].baseline_ms)
         with db.atomic():
             db.table("tasks").insert(storable({"id": task.id, "name": task.name, "source": task.source}), ignore=True)
+            db.table("tasks").update(task.id, storable({"source": task.source}))  # its instructions may be new
             db.table("devices").upsert({"kind": device.kind, "specification": as_json(device)}, pk="kind")
             run = {"run": self._run, "task": task.id, "device": device.kind, "started_at": time.time()}
             db.table("runs").insert(run | {"info": as_json(info), "settings": self._settings})

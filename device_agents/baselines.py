@@ -1,5 +1,7 @@
 """The two baselines, written as candidates, so that they are timed exactly as a candidate is and can be exported."""
 
+import contextlib
+
 from device_agents.records import Task
 
 _WRAPPERS = {
@@ -22,13 +24,21 @@ class ModelNew(Model):
 ''',
 }
 
-LABELS = {"eager": "eager", "compile": "torch.compile"}
+BASELINES = tuple(_WRAPPERS)
+ORIGINAL = "original"  # a user's own file, which is the only baseline under their harness
+LABELS = {"eager": "eager", "compile": "torch.compile", ORIGINAL: "the original"}
 
 
 def baseline_source(task: Task, name: str) -> str:
-    return f"{task.source.rstrip()}\n\n{_WRAPPERS[name]}"
+    if task.harness:
+        return task.harness.source
+    return f"{task.shown.rstrip()}\n\n{_WRAPPERS[name]}"
 
 
 def baseline_named(task: Task, source: str) -> str | None:
-    """Which baseline `source` is, if it is one."""
-    return next((name for name in LABELS if source == baseline_source(task, name)), None)
+    """Which baseline `source` is, if it is one. The task's comments and instructions may have changed since."""
+    for name, wrapper in _WRAPPERS.items():
+        with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):
+            if source.endswith(wrapper) and Task("", source.removesuffix(wrapper)).id == Task("", task.shown).id:
+                return name
+    return None

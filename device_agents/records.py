@@ -11,12 +11,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from device_agents import parsing
+from device_agents import declarations, parsing
+from device_agents.constants import with_constants
+from device_agents.declarations import Harness, Workload
 
 T = TypeVar("T")
 
 MIN_GAIN = 1.02
 """Two processes that run the same kernel differ by up to about this much, so a smaller gain is no gain."""
+
+YOUR_HARNESS = "your harness"
 
 
 class InputError(Exception):
@@ -62,8 +66,34 @@ class Task:
 
     @functools.cached_property
     def id(self) -> str:
-        """The same for two files that differ only in comments and layout."""
-        return hashlib.sha256(ast.unparse(parsing.module(self.source)).encode()).hexdigest()[:16]
+        """The same for two files that differ only in comments, layout and instructions."""
+        body = [each for each in parsing.module(self.source).body if not declarations.assigns(each, "INSTRUCTIONS")]
+        return hashlib.sha256(ast.unparse(ast.Module(body, [])).encode()).hexdigest()[:16]
+
+    @functools.cached_property
+    def instructions(self) -> str:
+        """The user's words for the model."""
+        return str(declarations.declared(self.source, "INSTRUCTIONS") or "").strip()
+
+    @functools.cached_property
+    def workloads(self) -> tuple[Workload, ...]:
+        return declarations.workloads_in(self.source)
+
+    @functools.cached_property
+    def harness(self) -> Harness | None:
+        """Only for a user's own code. Its candidates are then versions of that file."""
+        stated = declarations.declared(self.source, "KERNELFARM_HARNESS")
+        return Harness(**stated) if stated else None
+
+    @functools.cached_property
+    def shown(self) -> str:
+        """The source as a model may see it."""
+        return with_constants(self.source, {"WORKLOADS": "listed below"}) if self.workloads else self.source
+
+    def at(self, workload: Workload) -> "Task":
+        """The task of that one workload."""
+        source = with_constants(self.source, workload.sizes | {"WORKLOADS": []})
+        return Task(f"{self.name} with {workload.label}", source)
 
 
 @dataclass(frozen=True)
@@ -73,6 +103,7 @@ class TensorSpec:
     name: str
     shape: tuple[int, ...]
     dtype: str
+    stride: tuple[int, ...] | None = None  # of an input
 
 
 @dataclass(frozen=True)
@@ -87,6 +118,19 @@ class TaskInfo:
     baseline_ms: dict[str, float] = field(default_factory=dict)  # by "eager" and "compile"
     roofline_ms: float | None = None
     warnings: tuple[str, ...] = ()
+    arguments: Any = None  # forward's, with {"leaf": "tensor"} for each input and {"items": ...} for a dictionary
+    returns: Any = None  # likewise
+    changes_inputs: bool = False
+
+    def call(self) -> dict[str, Any]:
+        """The call that kernels are verified on. An agent that gives no structure is taken to mean plain tensors."""
+        tensor = {"leaf": "tensor"}
+        return {
+            "inputs": [[x.dtype, x.shape, x.stride] for x in self.inputs],
+            "arguments": self.arguments or [tensor] * len(self.inputs),
+            "returns": self.returns or (tensor if len(self.outputs) == 1 else [tensor] * len(self.outputs)),
+            "changes_inputs": self.changes_inputs,
+        }
 
 
 @dataclass(frozen=True)
@@ -163,6 +207,7 @@ class Job:
     timeout_s: float = 300.0
     rehearsed: bool = False  # it is known to build for this device, and to keep within its limits
     profile: bool = False  # gather hardware counters too, where the device's profiler is installed
+    every_workload: bool = False  # time all that are held back too, and name one that fails
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,12 @@ from device_agents.records import InfrastructureError, InputError
 from evolve.api import devices, evaluate, export, run, status, tune
 from evolve.background import start
 from evolve.desk_api import ask, tell
+from evolve.optimizing import optimize
 from evolve.rebinning import rebin
 from evolve.reporting import report
 from evolve.snapshots import snapshot
 from evolve.steering import steer
+from evolve.verifying import verify
 
 __all__ = [
     "InfrastructureError",
@@ -16,6 +18,7 @@ __all__ = [
     "devices",
     "evaluate",
     "export",
+    "optimize",
     "rebin",
     "report",
     "run",
@@ -25,4 +28,5 @@ __all__ = [
     "steer",
     "tell",
     "tune",
+    "verify",
 ]

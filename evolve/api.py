@@ -9,18 +9,27 @@ from time import sleep
 from archive import queries
 from archive.records import Proposal
 from archive.summary import Summary, summarise
-from device_agents.baselines import LABELS
+from device_agents.baselines import BASELINES
 from device_agents.embedding import without_loaders
 from device_agents.languages import languages_in
 from device_agents.languages.targets import target_named
 from device_agents.records import Device, InputError, Measurement
-from evolve import tuning
-from evolve.arguments import PathLike, languages_named, override, paths_in, require_a_count, seconds_in, settings_from
+from evolve import operator_file, tuning
+from evolve.arguments import (
+    PathLike,
+    languages_named,
+    override,
+    paths_in,
+    require_a_count,
+    seconds_in,
+    settings_from,
+    with_model,
+)
 from evolve.campaign import Campaign, Plan
 from evolve.config import Config, load_config
 from evolve.driver import drive
 from evolve.evaluation import build_files, judge_files
-from evolve.exporting import export_kernel
+from evolve.operator_file import kernel_in, read_kernel
 from evolve.pool import Pool
 from evolve.progress import LogLines, Progress
 from evolve.replay import replay as replay_file
@@ -38,7 +47,7 @@ def plan_run(
     set: Mapping[str, object] | None, start: PathLike | Sequence[PathLike], config: PathLike | None,
     max_cost_usd: float | None, max_total_tokens: int | None, target_speedup: float | None = None,
     roofline_share: float | None = None, stall: int | None = None, device_time: str | float | None = None,
-    metrics: str | None = None,
+    metrics: str | None = None, backward: bool = False,
 ) -> Plan:  # fmt: skip
     require_a_count("budget", budget)
     require_a_count("stall", stall)
@@ -52,20 +61,14 @@ def plan_run(
     settings = override(settings, "search", target_speedup=target_speedup, roofline_share=roofline_share, stall=stall)
     settings = override(settings, "search", device_time=seconds_in("device-time", device_time))
     settings = settings.model_copy(update={"metrics": metrics.strip()} if metrics else {})
-    own_entry = tuple(each for each in settings.llm.models if each.model == model) if model else None
-    settings = override(
-        settings, "llm", model=model or None, models=own_entry, api_base=api_base or None, max_cost_usd=max_cost_usd,
-        max_total_tokens=max_total_tokens,
-    )  # fmt: skip
+    settings = with_model(settings, model, api_base)
+    settings = override(settings, "llm", max_cost_usd=max_cost_usd, max_total_tokens=max_total_tokens)
     languages, seconds = languages_named(language) or None, seconds_in("time", time)
     settings = override(settings, "search", budget=budget, time=seconds, seed=seed, language=languages)
-    if api_base and not settings.llm.proposers:
-        raise InputError("--api-base needs --model, the name under which that server knows its model")
     starts = tuple(
-        Proposal(without_loaders(read_source(path, "kernel")), "start", note=Path(path).name)
-        for path in paths_in(start)
+        Proposal(read_kernel(path, "kernel", backward), "start", note=Path(path).name) for path in paths_in(start)
     )
-    loaded = load_tasks(paths_in(tasks), set or {})
+    loaded = load_tasks(paths_in(tasks), set or {}, backward)
     if starts and len(loaded) > 1:
         raise InputError("a --start kernel is for one task; run that task alone with it, in the same --out")
     return Plan(loaded, Path(out).expanduser(), settings, starts)
@@ -102,18 +105,19 @@ def run(
     stall: int | None = None,
     device_time: str | float | None = None,
     metrics: str | None = None,
+    backward: bool = False,
     quiet: bool = False,
 ) -> Summary:
     """Search for a faster kernel, and write `out/archive.db` and `out/best.py`. The same call resumes.
 
-    `task` is a KernelBench file or "example:NAME", or several. `budget` is the campaign's total of judged candidates,
-    and `time` (seconds, or such as "10m") bounds this call; with neither, the budget is 200 for each task. A task's
-    search also ends at `target_speedup`, at `roofline_share`, or after `stall` candidates with no new best. An
-    interrupt stops it cleanly.
+    `task` is a path or "example:NAME", or several; with `backward`, their backward passes are searched. `budget` is
+    the campaign's total of judged candidates, and `time` (seconds, or such as "10m") bounds this call; with neither,
+    the budget is 200 for each task. A task's search also ends at `target_speedup`, at `roofline_share`, or after
+    `stall` candidates with no new best. An interrupt stops it cleanly.
     """
     plan = plan_run(
         task, out, budget, time, seed, model, api_base, language, device, set, start, config, max_cost_usd,
-        max_total_tokens, target_speedup, roofline_share, stall, device_time, metrics,
+        max_total_tokens, target_speedup, roofline_share, stall, device_time, metrics, backward,
     )  # fmt: skip
     return carry_out(plan, Progress() if quiet else LogLines())
 
@@ -133,7 +137,7 @@ def traces(
     if task is None or candidate is None:
         raise InputError("tune needs a TASK and a CANDIDATE, or else --replay FILE")
     settings = override(settings_from(config, device), "search", time=seconds_in("time", time), seed=seed)
-    loaded, source = load_task(task, set or {}), without_loaders(read_source(candidate, "candidate"))
+    loaded, source = load_task(task, set or {}), read_kernel(candidate, "candidate")
     plan = tuning.plan_tuning(loaded, os.fspath(candidate), source, paths_in(prior), budget, settings)
     return tuning.tune(plan, None if out is None else Path(out).expanduser(), repeats, progress)
 
@@ -163,9 +167,9 @@ def tune(
     return [*traces(task, candidate, replay, prior, budget, seed, repeats, out, time, device, set, config, progress)]
 
 
-def _candidate(path: PathLike) -> str:
+def _candidate(path: PathLike, backward: bool) -> str:
     """A C++ export is judged as it stands, since its loader holds it to the instructions that it was made for."""
-    source = read_source(path, "candidate")
+    source = kernel_in(read_source(path, "candidate"), str(path), backward)
     plain = without_loaders(source)
     return source if languages_in(plain) == ("cpp",) else plain
 
@@ -180,6 +184,7 @@ def evaluate(
     device: str | None = None,
     target: str | None = None,
     profile: bool = False,
+    backward: bool = False,
     config: PathLike | None = None,
     quiet: bool = False,
 ) -> list[Measurement]:
@@ -191,11 +196,13 @@ def evaluate(
     if baseline not in (None, "both", "eager"):
         raise InputError(f'--baseline is "eager", which skips torch.compile, or "both"; not "{baseline}"')
     settings = override(settings_from(config, device), "judge", timeout=seconds_in("timeout", timeout))
-    loaded = load_task(task, set or {})
-    files = [(str(path), _candidate(path)) for path in paths_in(candidates)]
+    loaded = load_task(task, set or {}, backward)
+    if target and loaded.harness:
+        raise InputError(f"--target is for PyTorch tasks, and {task} is built by its own harness")
+    files = [(str(path), _candidate(path, backward)) for path in paths_in(candidates)]
     if target:
         return drive(build_files(loaded, files, target, settings))
-    baselines = ("eager",) if baseline == "eager" else tuple(LABELS)
+    baselines = ("eager",) if baseline == "eager" else BASELINES
     return drive(judge_files(loaded, files, baselines, profile, settings, (Progress() if quiet else LogLines()).say))
 
 
@@ -217,14 +224,15 @@ def changes(out: PathLike) -> Iterator[Summary]:
 def export(
     out: PathLike, file: PathLike, *, task: str | None = None, device: str | None = None, language: str | None = None
 ) -> Path:
-    """Write a campaign's best as one Python file that runs where kernelfarm is not installed.
+    """Write a campaign's best kernels as a custom operator, in one file that runs where kernelfarm is not installed.
 
-    `task` and `device` choose among several. With `language`, it is the fastest elite in that language.
+    `task` chooses among several, and `device` leaves the others out. With `language`, it has the fastest elite in that
+    language. For a user's own code, it is the best version of their file.
     """
     target, languages = Path(file).expanduser(), languages_named(language)
     if len(languages) > 1:
         raise InputError("--language: an export is in one language")
-    export_kernel(Path(out).expanduser(), target, task, device, next(iter(languages), None))
+    operator_file.export(Path(out).expanduser(), target, task, device, next(iter(languages), None))
     return target
 
 

@@ -19,6 +19,14 @@ def override(config: Config, section: str, **values: Any) -> Config:
     return config.model_copy(update={section: getattr(config, section).model_copy(update=given)})
 
 
+def with_model(config: Config, model: str | None, api_base: str | None) -> Config:
+    own_entry = tuple(each for each in config.llm.models if each.model == model) if model else None
+    config = override(config, "llm", model=model or None, models=own_entry, api_base=api_base or None)
+    if api_base and not config.llm.proposers:
+        raise InputError("--api-base needs --model, the name under which that server knows its model")
+    return config
+
+
 def seconds_in(flag: str, value: str | float | None) -> float | None:
     try:
         return None if value is None else parse_duration(value)

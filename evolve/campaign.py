@@ -13,6 +13,7 @@ from archive import queries
 from archive.records import BEST, Proposal
 from archive.summary import Scope, Summary
 from archive.writer import Writer
+from device_agents.declarations import MOST_SEARCHED
 from device_agents.languages import languages_in
 from device_agents.records import InfrastructureError, InputError, Task
 from evolve import file_systems, folder
@@ -40,6 +41,9 @@ _LAST_WAIT_LEASES = 4  # for an agent that is missing when its best is to be con
 NO_MODEL = (
     "No model is configured, so the search uses TorchInductor's code, rewrite rules and parameters. To add one, set "
     "its key in the environment and pass --model PROVIDER/NAME (and --api-base URL for a local server)."
+)
+_NEEDS_A_MODEL = (
+    "No model is configured, and only a model edits your own code. Pass --model, or answer `ask` with `tell`."
 )
 
 
@@ -132,7 +136,7 @@ class Campaign:
         stack.push_async_callback(models.close)
         if not models.names:
             if not self._plan.tuning:
-                self._progress.say(NO_MODEL)
+                self._progress.say(_NEEDS_A_MODEL if all(task.harness for task in self._plan.tasks) else NO_MODEL)
             return None
         await models.start()
         for line in models.addresses:
@@ -202,7 +206,8 @@ class Campaign:
     async def _search(self, fronts: Fronts) -> str:
         limit, pool = self._config.search.time, self._means.pool
         turns = math.ceil(len(self._fronts) / max(len(pool.devices), 1))
-        reserve_s = min(_CONFIRMATION_S * turns, limit / 4) if limit else 0.0
+        shapes = min(max(len(task.workloads) for task in self._plan.tasks), MOST_SEARCHED) or 1
+        reserve_s = min(_CONFIRMATION_S * turns * shapes, limit / 4) if limit else 0.0
         loop = self._loop = Loop(
             fronts, self._means, self._writer, self._budget, self._woken, self._room, self._progress
         )

@@ -18,6 +18,7 @@ from archive.summary import Summary
 from device_agents.languages import LANGUAGES
 from device_agents.records import InfrastructureError, InputError
 from evolve import agent_commands, api, desk_commands, folder, forecast_commands, tasks, terminal, verdicts
+from evolve.drafting import new_command
 from evolve.mcp_server import mcp_command
 from evolve.progress import LogLines, printable
 from evolve.rebinning import rebin_command
@@ -25,6 +26,7 @@ from evolve.reporting import report_command
 from evolve.snapshots import snapshot_command
 from evolve.steering import steer_command
 from evolve.tune_command import tune
+from evolve.verifying import verify_command
 
 app = typer.Typer(
     help="Give it a PyTorch operator, get back a faster kernel that is proven right.",
@@ -35,13 +37,14 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-TaskArgument = Annotated[str, typer.Argument(metavar="TASK", help="A KernelBench file, or example:NAME.")]
+TaskArgument = Annotated[str, typer.Argument(metavar="TASK", help="A task file or folder, or example:NAME.")]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A campaign's folder.")]
 Sets = Annotated[
     list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Replace one of the task's constants.")
 ]
 ConfigFile = Annotated[Path | None, typer.Option("--config", help="By default, ./farm.yaml if there is one.")]
 OnlyDevice = Annotated[str | None, typer.Option(help="Use only this one: cpu, cuda, rocm, xpu or such as cuda:1.")]
+Backward = Annotated[bool, typer.Option("--backward", help="The task's backward pass, checked against autograd.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON lines alone on standard output.")]
 
 
@@ -71,7 +74,7 @@ def _options(
 
 @app.command()
 def run(
-    task: Annotated[list[str], typer.Argument(metavar="TASK...", help="KernelBench files, or example:NAME.")],
+    task: Annotated[list[str], typer.Argument(metavar="TASK...", help="Task files or folders, or example:NAME.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where archive.db and best.py go.")],
     budget: Annotated[int | None, typer.Option(help="The campaign's total of judged candidates.")] = None,
     time: Annotated[str | None, typer.Option(help="Bounds this call: 90s, 10m, 3d.")] = None,
@@ -91,6 +94,7 @@ def run(
     stall: Annotated[int | None, typer.Option(metavar="N", help="End one after N candidates with no new best.")] = None,
     device_time: Annotated[str | None, typer.Option(help="The campaign's total, over all devices: 8h.")] = None,
     metrics: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve figures to Prometheus.")] = None,
+    backward: Backward = False,
     config: ConfigFile = None,
     as_json: Json = False,
 ) -> None:
@@ -98,7 +102,7 @@ def run(
     values = tasks.parse_sets(sets or [])
     plan = api.plan_run(
         task, out, budget, time, seed, model, api_base, language, device, values, start or [], config, max_cost,
-        max_tokens, target_speedup, roofline_share, stall, device_time, metrics,
+        max_tokens, target_speedup, roofline_share, stall, device_time, metrics, backward,
     )  # fmt: skip
     console = Console(stderr=True)
     live = sys.stderr.isatty() and not console.is_dumb_terminal
@@ -107,7 +111,8 @@ def run(
     _show(summary, as_json)
     if summary.best and not as_json:
         others = f", and each best under {out / folder.KERNELS}" if len(summary.results) > 1 else ""
-        print(f"\nWrote {out / folder.BEST_FILE}{others}")
+        suffix = Path(harness.file).suffix if (harness := plan.tasks[0].harness) else ".py"
+        print(f"\nWrote {(out / folder.BEST_FILE).with_suffix(suffix)}{others}")
 
 
 @app.command("eval")
@@ -120,6 +125,7 @@ def evaluate(
     device: OnlyDevice = None,
     target: Annotated[str | None, typer.Option(help="Only compile, for a card such as sm_90 or gfx942.")] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Add hardware counters to the evidence.")] = False,
+    backward: Backward = False,
     config: ConfigFile = None,
     as_json: Json = False,
 ) -> None:
@@ -127,7 +133,7 @@ def evaluate(
     values = tasks.parse_sets(sets or [])
     results = api.evaluate(
         task, candidates, set=values, timeout=timeout, baseline=baseline, device=device, target=target, profile=profile,
-        config=config,
+        backward=backward, config=config,
     )  # fmt: skip
     for path, m in zip(candidates, results, strict=True):
         if as_json:
@@ -158,11 +164,11 @@ def export(
     out: Folder,
     file: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.py", help="The file to write.")],
     task: Annotated[str | None, typer.Option(metavar="NAME", help="One of a campaign's several tasks.")] = None,
-    device: Annotated[str | None, typer.Option(help="One of its devices, by a part of the name.")] = None,
+    device: Annotated[str | None, typer.Option(help="Only this one of its devices, by a part of the name.")] = None,
     language: Annotated[str | None, typer.Option(help="The fastest elite in this language.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Write the best kernel as one file that runs without kernelfarm."""
+    """Write the best kernels as a torch.library operator, in one file that runs without kernelfarm."""
     written = api.export(out, file, task=task, device=device, language=language)
     print(json.dumps({"file": str(written)}) if as_json else f"Wrote {written}")
 
@@ -185,6 +191,8 @@ app.command()(forecast_commands.score)
 app.command()(forecast_commands.train)
 app.command("mcp")(mcp_command)
 app.command("report")(report_command)
+app.command("verify")(verify_command)
+app.command("new")(new_command)
 app.command("steer")(steer_command)
 app.command("snapshot")(snapshot_command)
 app.command("rebin")(rebin_command)

@@ -154,6 +154,8 @@ class Contest:
 
     async def rehearse(self, waiting: Waiting) -> Measurement | None:
         """What building it away from the device shows, where that is done."""
+        if self._task.harness:
+            return None
         source, timeout_s = waiting.proposal.source, self._config.timeout
         built = self._built.pop(waiting.id, None) or await self._engine.rehearse(
             self._task, source, self._device, timeout_s

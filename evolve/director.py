@@ -18,6 +18,7 @@ from evolve.engine import Engine
 from evolve.experience import Experience
 from mutators import prompts
 from mutators.bandit import Bandit
+from mutators.own_code import read_marked_reply
 from mutators.replies import read_reply
 
 MUTATORS = ("mutation", "crossover", "repair", "port")
@@ -230,9 +231,12 @@ class Director:
         store, question = self._store, call.question
         parent = store.attempt(question.parents[0]).source
         compute = engine.compute_briefly if len(call.reply) + len(parent) < _SHORT_CHARS else engine.compute
-        reading = await compute(read_reply, call.reply, parent, call.truncated)
+        if harness := self.problem.task.harness:
+            reading = await compute(read_marked_reply, call.reply, parent, harness, call.truncated)
+        else:
+            reading = await compute(read_reply, call.reply, parent, call.truncated)
         missing = reading.complaint or "the reply holds no candidate"
-        complaint = missing if reading.source is None else self._wrong_language(reading.source)
+        complaint = missing if reading.source is None else None if harness else self._wrong_language(reading.source)
         source = reading.source or ""
         proposal = Proposal(source, question.mutator, question.parents, reading.note, question.kind, question.island)
         id = store.propose_reply(proposal, number, call.model, complaint)

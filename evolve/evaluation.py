@@ -42,14 +42,14 @@ async def judge_files(
             if not pool.capacity(Need(device.kind)):
                 say(f"waiting up to {_PATIENCE_S:g} s for {device.kind}")
             info = await pool.ask(Need(device.kind, task=task.id), lambda agent: agent.describe(task), _PATIENCE_S)
-            for warning in warnings_about(device.sandbox_gaps, info.warnings):
+            for warning in warnings_about(task, device.sandbox_gaps, info.warnings):
                 say(warning)
         for (name, source), place in zip(files, places, strict=True):
             if isinstance(place, Measurement):
                 verdicts.append(place)
                 continue
             candidate = Candidate(source, config.judge.allow_library_only)
-            job = Job(task, candidate, Depth.FULL, {}, baselines, timeout_s, profile=profile)
+            job = Job(task, candidate, Depth.FULL, {}, baselines, timeout_s, profile=profile, every_workload=True)
             m = await pool.ask(
                 Need.to_run([source], task, place.kind), functools.partial(Remote.evaluate, job=job), _PATIENCE_S
             )

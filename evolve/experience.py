@@ -34,7 +34,7 @@ class Experience:
         self._lines: dict[tuple[Answer, str], str] = {}  # of the last prompt, by answer and the best of the time
 
     def bottleneck(self, problem: Problem, attempt: Attempt) -> Bottleneck | None:
-        here = attempt.device == problem.device.kind
+        here = attempt.device == problem.device.kind and not problem.task.harness
         return diagnose(problem, attempt) if self._settings.bottlenecks and here else None
 
     def tries(self) -> list[str]:
@@ -116,6 +116,8 @@ class Experience:
 
     def _keep_a_lesson(self, problem: Problem, attempt: Attempt, ranked: Attempt) -> None:
         parent = self._store.attempt(attempt.parents[0]) if attempt.parents else None
+        if problem.task.harness:  # what holds under a user's harness is no lesson for other tasks
+            return
         if self._lessons and parent and parent.measurement.accepted and parent.device == attempt.device:
             bottleneck = diagnose(problem, parent)
             self._lessons.record(

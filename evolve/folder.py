@@ -11,6 +11,7 @@ from pathlib import Path
 from archive import lock, queries
 from device_agents.constants import constants
 from device_agents.records import Device, InputError, Task
+from evolve.adapters.backward import forward_of
 
 BEST_FILE = "best.py"
 KERNELS = "kernels"
@@ -38,7 +39,10 @@ def require_usable(folder: Path, tasks: Sequence[Task]) -> None:
             raise _taken(
                 folder, f"{run['name']} with {', '.join(changed)}" if changed else f"{run['name']} as it was then"
             )
-    if known and ids.isdisjoint(run["task"] for run in known):
+    # The two passes of one task may share a folder, so that they can be exported together.
+    forward_ids = {(forward_of(task) or task).id for task in tasks}
+    stored = (Task(run["name"], run["source"]) for run in known)
+    if known and forward_ids.isdisjoint((forward_of(task) or task).id for task in stored):
         raise _taken(folder, known[0]["name"])
 
 

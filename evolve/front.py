@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from archive.records import BEST, Proposal
 from archive.store import Store
-from device_agents.baselines import LABELS
+from device_agents.baselines import BASELINES, LABELS
 from device_agents.languages import LANGUAGES, default_language, languages_in
 from device_agents.records import Device, Problem, Task, TaskInfo
 from evolve.contest import Contest
@@ -43,7 +43,7 @@ class Front:
         self.ready = False  # its baselines have been timed
         self._upgrades = Upgrades(store, self.contest)
         # From TorchInductor, until they are handed to their search.
-        self._seeds: list[Proposal] | None = [] if means.tuning else None
+        self._seeds: list[Proposal] | None = [] if means.tuning or task.harness else None
         self._placed: set[str] = set()  # the languages whose first proposals have been handed to their search
         seed = means.config.search.seed
         self._rng = random.Random(None if seed is None else f"{seed} {store.tally.outcomes.total()} {self.need}")
@@ -124,7 +124,7 @@ class Front:
                 search.running.launch("seeds", self._draw_seeds(need))
 
     async def _prepare(self) -> None:
-        info = await self._means.pool.ask(self.need, lambda agent: agent.prepare(self.task, tuple(LABELS)))
+        info = await self._means.pool.ask(self.need, lambda agent: agent.prepare(self.task, BASELINES))
         self.say(", ".join(f"{LABELS[name]} takes {ms:.4g} ms" for name, ms in info.baseline_ms.items()))
         for warning in info.warnings[len(self.info.warnings) :]:
             self.say(f"warning: {warning}")

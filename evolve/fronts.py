@@ -8,6 +8,7 @@ from pathlib import Path
 from archive.summary import Scope
 from archive.writer import Writer
 from device_agents.records import Device, InfrastructureError, InputError, Task, TaskInfo
+from evolve.adapters.backward import CAVEAT, forward_of
 from evolve.exporting import write_best
 from evolve.front import Front
 from evolve.means import Means
@@ -96,7 +97,7 @@ class Fronts:
         store = self._writer.store(task, device, info)
         front = Front(task, device, info, store, self._means, self._say_for, lambda front: self._write(front.scope))
         self.all.append(front)
-        for line in (f"{task.name} on {device.kind}", *warnings_about(gaps, info.warnings)):
+        for line in (f"{task.name} on {device.kind}", *warnings_about(task, gaps, info.warnings)):
             self._say(line)
         front.follow_the_pool()
 
@@ -122,6 +123,6 @@ class Fronts:
             self._unwritten.discard(scope)
 
 
-def warnings_about(sandbox_gaps: tuple[str, ...], task_warnings: tuple[str, ...]) -> list[str]:
+def warnings_about(task: Task, sandbox_gaps: tuple[str, ...], task_warnings: tuple[str, ...]) -> list[str]:
     gaps = [f"the sandbox is incomplete here: {gap}" for gap in sandbox_gaps]
-    return [f"warning: {text}" for text in (*gaps, *task_warnings)]
+    return [f"warning: {text}" for text in (*gaps, *task_warnings, *[CAVEAT] * bool(forward_of(task)))]

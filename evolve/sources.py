@@ -22,14 +22,26 @@ _COOKIE = re.compile(r"\A((?:[ \t\f]*(?:#.*)?\n)??[ \t\f]*#.*?coding[:=][ \t]*)(
 _BINARY = re.compile(r"[\x00-\x06\x0e-\x19]")
 
 
-def read_source(path: str | os.PathLike[str], what: str) -> str:
+def read_source(path: str | os.PathLike[str], what: str, most_bytes: int = MAX_SOURCE_BYTES) -> str:
     """The file's text, with LF line ends and no byte-order mark. `what` names it in errors, as in "task".
 
     A coding cookie is honoured and then made to say utf-8, since that is how the text is written from here on.
     Raises InputError if the file is missing, a folder, unreadable, binary or over 1 MB.
     """
     label = f"{what} {os.fspath(path)}"
-    return _COOKIE.sub(r"\g<1>utf-8", _text(_read_bytes(Path(path), label), label, cookies=True))
+    return _COOKIE.sub(r"\g<1>utf-8", _text(_read_bytes(Path(path), label, most_bytes), label, True, most_bytes))
+
+
+def find_in(folder: Path, name: str) -> Path | None:
+    """The file of that name, in whatever case."""
+    try:
+        return (
+            folder / name
+            if (folder / name).is_file()
+            else next((p for p in folder.iterdir() if p.name.lower() == name), None)
+        )
+    except OSError as error:
+        raise InputError(f"{folder} cannot be read: {error.strerror}") from None
 
 
 def read_reply(path: str | None, what: str) -> str:
@@ -42,19 +54,19 @@ def read_reply(path: str | None, what: str) -> str:
         return _text(data, label, cookies=True)
 
 
-def _text(data: bytes, label: str, cookies: bool) -> str:
-    if len(data) > MAX_SOURCE_BYTES:
-        raise InputError(f"{label} is over the limit of 1 MB")
+def _text(data: bytes, label: str, cookies: bool, most_bytes: int = MAX_SOURCE_BYTES) -> str:
+    if len(data) > most_bytes:
+        raise InputError(f"{label} is over the limit of {most_bytes >> 20} MB")
     text = _unix_lines(_decode(data, label, _encoding(data, cookies)))
     if _BINARY.search(text):
         raise InputError(f"{label} is a binary file; expected text")
     return text
 
 
-def _read_bytes(path: Path, label: str) -> bytes:
+def _read_bytes(path: Path, label: str, most_bytes: int = MAX_SOURCE_BYTES) -> bytes:
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            return file.read(MAX_SOURCE_BYTES + 1)
+            return file.read(most_bytes + 1)
     except (FileNotFoundError, NotADirectoryError):
         raise InputError(f"{label} does not exist") from None
     except IsADirectoryError:

@@ -7,8 +7,9 @@ from archive.records import Attempt
 from device_agents.baselines import LABELS
 from device_agents.embedding import with_loaders
 from device_agents.records import Depth, Device, TaskInfo
+from evolve.progress import speedups
 
-_MARK = "exported by kernelfarm"
+MARK = "exported by kernelfarm"
 _RENAMING = '''
 
 class ModelNew(ModelNew):
@@ -24,7 +25,7 @@ class ModelNew(ModelNew):
 
 def is_export(path: Path) -> bool:
     with path.open("rb") as file:
-        return _MARK.encode() in file.readline(4096)
+        return MARK.encode() in file.readline(4096)
 
 
 def standalone(attempt: Attempt, task_name: str, info: TaskInfo, device: Device) -> str:
@@ -37,12 +38,13 @@ def standalone(attempt: Attempt, task_name: str, info: TaskInfo, device: Device)
 def _header(attempt: Attempt, task_name: str, info: TaskInfo, device: Device) -> str:
     m = attempt.measurement
     inputs = ", ".join(f"{spec.dtype}{list(spec.shape)}" for spec in info.inputs)
-    lines = [f"{task_name}: attempt {attempt.id}, {_MARK}.", ""]
+    lines = [f"{task_name}: attempt {attempt.id}, {MARK}.", ""]
     if attempt.mutator == "baseline":
         lines.append(f"Nothing beat the baseline, so this file wraps it: {attempt.note}.")
     elif not m.own_kernel:
         lines.append("It has no kernel of its own: it calls PyTorch's libraries.")
     lines += [f"Device:    {device.kind}", f"Verified:  on inputs {inputs}, under eval() and no_grad()"]
+    lines += [f"Workload:  {row['sizes']}, {speedups(row['speedup'])}" for row in m.evidence.get("workloads", ())]
     if m.latency_ms is not None:
         lines.append(f"Latency:   {m.latency_ms:.4g} ms")
     lines += [

@@ -7,14 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
-from device_agents.embedding import without_loaders
 from device_agents.records import InputError
 from evolve import visit
 from evolve.config import Config, load_config
 from evolve.desk_commands import ConfigFile, Folder, Json, verdict_text
 from evolve.driver import drive
+from evolve.operator_file import read_kernel
 from evolve.progress import LogLines, printable
-from evolve.sources import read_source
 from evolve.verdicts import Verdict
 
 _LONGEST_HINT = 1000
@@ -45,7 +44,7 @@ def steer(
     if task is not None and not task.strip():
         raise InputError("--task is empty; leave it out to mean every task")
     home, say = Path(out).expanduser(), LogLines().say
-    source = None if kernel is None else without_loaders(read_source(kernel, "kernel"))
+    source = None if kernel is None else read_kernel(kernel, "kernel")
     settings = Config() if kernel is None else load_config(config)
     request = {"pause": pause, "hint": hint, "clear_hints": clear_hints, "model": model, "api_base": api_base}
     adding = {"do": "add", "source": source, "name": kernel and Path(kernel).name, "task": task}

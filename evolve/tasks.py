@@ -1,8 +1,9 @@
-"""Turn a KernelBench file, or a bundled example, and `--set` values into a `Task`. Nothing in it is executed."""
+"""Turn a path or a bundled example, and `--set` values into a `Task`. Nothing in it is executed."""
 
 import ast
 import difflib
 import os
+import re
 import symtable
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,32 +11,69 @@ from pathlib import Path
 
 from device_agents import parsing
 from device_agents.constants import constants, with_constants
+from device_agents.declarations import declared, has_markers
 from device_agents.records import InputError, Task
+from evolve.adapters import own_code, robust_kbench, sol_execbench, workloads
+from evolve.adapters.backward import backward_of
 from evolve.sources import read_source
 
 EXAMPLE_PREFIX = "example:"
 _REQUIRED = ("Model", "get_inputs", "get_init_inputs")
+_PEERS_FILES = ("definition.json", "workload.jsonl", "func_forward.py")
 
 
-def load_task(path_or_example: str | os.PathLike[str], sets: Mapping[str, object] = {}) -> Task:
+def load_task(path_or_example: str | os.PathLike[str], sets: Mapping[str, object] = {}, backward: bool = False) -> Task:
     """Read a task from a path or from `example:NAME`, and write `sets` into it. Raises InputError."""
     given = os.fspath(path_or_example)
     path = _locate(given)
-    source = read_source(path, "task")
     with warnings.catch_warnings(action="ignore"):  # the task's own, such as a bad escape in a docstring
-        _check_definitions(source, given)
-        return Task(path.stem, _apply(source, sets, given))
+        task = _as_found(path, backward)
+        if task.harness and sets:
+            raise InputError(f"--set is for PyTorch tasks, and {given} is judged by its own harness")
+        task = task if task.harness else task_from(task.name, task.source, sets, given)
+        return backward_of(task) if backward else task
 
 
-def load_tasks(given: Sequence[str | os.PathLike[str]], sets: Mapping[str, object]) -> tuple[Task, ...]:
+def task_from(name: str, source: str, sets: Mapping[str, object], given: str) -> Task:
+    """`given` names it in errors."""
+    _check_definitions(source, given)
+    try:
+        if not isinstance(declared(source, "INSTRUCTIONS") or "", str):
+            raise ValueError("INSTRUCTIONS must be a string")
+    except ValueError as error:
+        raise InputError(f"task {given}: {error}") from None
+    return Task(name, workloads.pinned(_apply(source, sets, given), sets, given))
+
+
+def _as_found(path: Path, backward: bool) -> Task:
+    path = Path(os.path.expanduser(path))
+    folder = path.parent if path.name.lower() in _PEERS_FILES and path.is_file() else path
+    if folder.is_dir():
+        if sol_execbench.recognises(folder):
+            return sol_execbench.load(folder)
+        if robust_kbench.recognises(folder):
+            return robust_kbench.load(folder, backward)
+        raise InputError(
+            f"task {path} is a folder, with neither SOL-ExecBench's definition.json nor robust-kbench's func_forward.py"
+        )
+    source = read_source(path, "task")
+    is_marked = has_markers(source) and not re.search(r"^def get_init_inputs\b", source, re.MULTILINE)
+    if not is_marked and "KERNELFARM_HARNESS" in source:
+        raise InputError(f"task {path} uses the name KERNELFARM_HARNESS, which is reserved")
+    return own_code.load(path, source) if is_marked else Task(path.stem, source)
+
+
+def load_tasks(
+    given: Sequence[str | os.PathLike[str]], sets: Mapping[str, object], backward: bool = False
+) -> tuple[Task, ...]:
     """Each of `sets` goes to the tasks that have that constant, and some task must. A task named twice counts once."""
     if not given:
         raise InputError("no task was given")
-    known = [constants(load_task(path).source) for path in given]
+    known = [constants(load_task(path, {}, backward).source) for path in given]
     strays = [name for name in sets if not any(name in each for each in known)]
     tasks: dict[str, Task] = {}
     for path, own in zip(given, known, strict=True):
-        task = load_task(path, {name: value for name, value in sets.items() if name in own or name in strays})
+        task = load_task(path, {name: value for name, value in sets.items() if name in own or name in strays}, backward)
         if task.id not in tasks and any(other.name == task.name for other in tasks.values()):
             raise InputError(f"two different tasks are named {task.name}; rename one of the files")
         tasks.setdefault(task.id, task)

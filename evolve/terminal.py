@@ -15,9 +15,9 @@ from rich.text import Text
 from archive.gate_reports import SurrogateSummary
 from archive.summary import Best, Result, Summary
 from archive.yields import Yield
-from device_agents.baselines import LABELS
+from device_agents.baselines import BASELINES, LABELS
 from device_agents.languages import LANGUAGES
-from device_agents.records import Device, Measurement
+from device_agents.records import YOUR_HARNESS, Device, Measurement
 from evolve.progress import Progress, dollars, duration, printable, speedups, spend
 
 _ENOUGH_AUDITS = 10
@@ -49,7 +49,19 @@ def _best_rows(best: Best) -> list[tuple[str, RenderableType]]:
     for name, value in best.speedup.items():
         interval = "  (99% interval {:.2f} to {:.2f})".format(*best.interval[name])
         rows.append(("", Text.assemble((f"{value:.2f}x", _style(best)), f" {LABELS[name]}", (interval, "dim"))))
-    return rows
+    rows += [("judged by", best.judged_by)] * (best.judged_by == YOUR_HARNESS)
+    lines = _workload_lines(best.workloads, best.sol_score)
+    return rows + [("" if at else "workloads", line) for at, line in enumerate(lines)]
+
+
+def _workload_lines(workloads: Iterable[Mapping[str, Any]], sol_score: float | None) -> list[str]:
+    lines = [
+        f"{row['sizes']} ({'held back' if row['held_back'] else 'weight ' + format(row['weight'], 'g')}): "
+        f"{row['latency_ms']:.4g} ms, {speedups(row['speedup'])}"
+        for row in workloads
+        if row["latency_ms"]
+    ]
+    return lines + ([f"SOL score {sol_score:.3f}, by this device's roofline"] if sol_score is not None else [])
 
 
 def _surrogate_rows(s: SurrogateSummary) -> list[tuple[str, RenderableType]]:
@@ -81,15 +93,17 @@ def _results_table(results: list[Result], most: int | None) -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim")
     for name in (*names, "cells"):
         table.add_column(name, overflow="fold")
-    for name in ("judged", "best ms", *(f"over {name}" for name in LABELS)):
+    baselines = [*dict.fromkeys(name for each in results if each.best for name in each.best.speedup)] or BASELINES
+    for name in ("judged", "best ms", *(f"over {name}" for name in baselines)):
         table.add_column(name, justify="right")
     table.add_column("", style="dim")
     for result in results[:most]:
         cells = [Text(printable(getattr(result, name))) for name in names]
         cells += [Text(_cells(result.elites)), Text(f"{result.evaluations:,}")]
         if best := result.best:
-            ratios = (f"{best.speedup[name]:.2f}x" if name in best.speedup else "" for name in LABELS)
+            ratios = (f"{best.speedup[name]:.2f}x" if name in best.speedup else "" for name in baselines)
             standing = "baseline" if best.mutator == "baseline" else _check(best)
+            standing += f" (by {YOUR_HARNESS})" * (best.judged_by == YOUR_HARNESS)
             cells += [Text(f"{best.latency_ms:.4g}"), *(Text(each, _style(best)) for each in ratios), Text(standing)]
         table.add_row(*cells)
     if most and len(results) > most:
@@ -175,6 +189,7 @@ def verdict_text(name: str, m: Measurement) -> Text:
         text.append(f", {m.latency_ms:.4g} ms, {speedups({key: r.value for key, r in m.speedup.items()})}")
         text.append(f", {m.roofline_share:.0%} of the roofline" if m.roofline_share else "")
     lines = [*m.notes, *dict.fromkeys(filter(None, map(_resource_use, m.evidence.get("kernels") or ())))]
+    lines += _workload_lines(m.evidence.get("workloads", ()), m.evidence.get("sol_score"))
     lines += [f"counters: {json.dumps(m.evidence['counters'])}"] if m.evidence.get("counters") else []
     return text.append("".join(f"\n{printable(line)}" for line in lines), "dim")
 

@@ -79,14 +79,14 @@ def retry_prompt(messages: Sequence[Mapping[str, str]], reply: str, complaint: s
     return [
         *map(dict, opening),
         {"role": "assistant", "content": clip(reply, MAX_QUOTED_REPLY_CHARS).strip() or "(no text)"},
-        {"role": "user", "content": _render("retry", complaint=complaint)},
+        {"role": "user", "content": render("retry", complaint=complaint)},
     ]
 
 
 def prompt(problem: Problem, operation: str, **values: Any) -> Messages:
     """The search's system message, and the template of that name."""
     system = _system(_Itself(problem))
-    return [{"role": "system", "content": system}, {"role": "user", "content": _render(operation, **values)}]
+    return [{"role": "system", "content": system}, {"role": "user", "content": render(operation, **values)}]
 
 
 @dataclass(frozen=True)
@@ -101,14 +101,17 @@ class _Itself:
 
 @functools.lru_cache(maxsize=64)
 def _system(key: _Itself) -> str:
-    return _render("system", problem=key.problem, language=LANGUAGES[key.problem.language])
+    name = "own_system" if key.problem.task.harness else "system"
+    return render(name, problem=key.problem, language=LANGUAGES[key.problem.language])
 
 
 def _about(problem: Problem, operation: str, parent: Attempt, **values: Any) -> Messages:
+    if problem.task.harness:
+        return prompt(problem, "own_code", kind=operation, parent=parent, **values)
     return prompt(problem, operation, parent=parent, editable=len(parent.source) <= MAX_PARENT_CHARS, **values)
 
 
-def _render(template: str, **values: Any) -> str:
+def render(template: str, **values: Any) -> str:
     return _templates().get_template(f"{template}.md.j2").render(values).strip()
 
 

@@ -44,8 +44,8 @@ def read_reply(text: str, parent_source: str | None, truncated: bool = False) ->
     if _too_long(text):
         limit = f"{MAX_REPLY_CHARS:,} characters or {MAX_REPLY_LINES:,} lines"
         return Reading(None, complaint=f"The reply is longer than the limit of {limit}.")
-    thought, answer = split_thought(_normalise(text))
-    parent = None if parent_source is None else _normalise(parent_source)
+    thought, answer = split_thought(normalise(text))
+    parent = None if parent_source is None else normalise(parent_source)
     try:
         try:
             return _read(answer, parent, truncated)
@@ -55,13 +55,13 @@ def read_reply(text: str, parent_source: str | None, truncated: bool = False) ->
             return _read(thought, parent, truncated)
     except Unusable as unusable:
         return Reading(
-            None, _note(answer.split("\n"), fallback=False), clip(_CUT_OFF if truncated else str(unusable), 2600)
+            None, note_in(answer.split("\n"), fallback=False), clip(_CUT_OFF if truncated else str(unusable), 2600)
         )
 
 
 def prose_of(text: str) -> tuple[list[str], bool]:
     """The lines of a reply's answer that are not code, and whether it offers a candidate. Never raises."""
-    answer = "" if _too_long(text) else split_thought(_normalise(text))[1]
+    answer = "" if _too_long(text) else split_thought(normalise(text))[1]
     try:
         parts = take_apart(answer)
     except Unusable:
@@ -83,7 +83,7 @@ def _too_long(text: str) -> bool:
     return len(text) > MAX_REPLY_CHARS or max(text.count("\n"), text.count("\r")) > MAX_REPLY_LINES
 
 
-def _normalise(text: str) -> str:
+def normalise(text: str) -> str:
     text = text.lstrip("\ufeff")
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
@@ -92,10 +92,10 @@ def _read(text: str, parent: str | None, truncated: bool) -> Reading:
     lines = text.strip("\n").split("\n")
     bare = "\n".join(without_asides(lines))
     if not truncated and not bare.startswith("```") and (tree := parse_or_none(bare)) and defines_model(tree):
-        return Reading(check_candidate(bare.strip("\n") + "\n", parent), _note(lines, fallback=False))
+        return Reading(check_candidate(bare.strip("\n") + "\n", parent), note_in(lines, fallback=False))
 
     parts = take_apart(text)
-    note = _note(parts.prose, fallback=bool(parts.blocks or parts.edits))
+    note = note_in(parts.prose, fallback=bool(parts.blocks or parts.edits))
     if not parts.blocks and not parts.edits:
         parts.blocks = _unfenced_code(bare.split("\n"))
     # More edits or blocks may have been on their way, so only a finished whole file survives a cut.
@@ -200,7 +200,7 @@ def _across_fences(lines: list[str]) -> str | None:
     return source if (tree := parse_or_none(source)) and defines_model(tree) else None
 
 
-def _note(prose: list[str], fallback: bool) -> str:
+def note_in(prose: list[str], fallback: bool) -> str:
     summaries = [found[1] for line in prose if (found := SUMMARY.match(line)) and found[1].strip()]
     if summaries:
         return one_line(summaries[-1], 200)

@@ -47,7 +47,7 @@ class Setting:
         tensors = tuple(f"{spec.name}: {spec.dtype} {list(spec.shape)}" for spec in specs)
         guidance = LANGUAGES[problem.language].guidance if problem.language in LANGUAGES else ""
         task = problem.task
-        return cls(task.id, device.kind, tuple(hardware), task.source, tensors, info.roofline_ms, guidance)
+        return cls(task.id, device.kind, tuple(hardware), task.shown, tensors, info.roofline_ms, guidance)
 
 
 def resources_of(m: Measurement | None) -> tuple[tuple[str, float], ...]:

@@ -38,10 +38,10 @@ class LiveCode:
 
 
 def live_code(source: str) -> LiveCode:
-    """Empty if the source does not parse."""
+    """Empty if the source does not parse, unless it is a user's marked file, which may be in C."""
     tree = parse_python(source)
     if tree is None:
-        return LiveCode()
+        return LiveCode(texts=[source] if "EVOLVE" in source else [])
     code = LiveCode(_params(tree))
     code.nodes = _reachable(tree, code.params)
     strings = [

@@ -9,7 +9,7 @@ import typing
 from dataclasses import dataclass
 from typing import Any
 
-from device_agents.baselines import LABELS, baseline_named
+from device_agents.baselines import BASELINES, baseline_named
 from device_agents.languages import detect_language, languages_in
 from device_agents.records import InputError, Job, Task, from_plain
 
@@ -56,12 +56,12 @@ def read(kind: type, text: str) -> Any:
     try:
         body: Any = from_plain(kind, json.loads(text))
         _check(kind, body, "the body")
-        if not set(getattr(body, "baselines", ())) <= set(LABELS):
-            raise ValueError(f"the baselines are {' and '.join(LABELS)}")
+        if not set(getattr(body, "baselines", ())) <= set(BASELINES):
+            raise ValueError(f"the baselines are {' and '.join(BASELINES)}")
         if getattr(body, "timeout_s", 1) <= 0:
             raise ValueError("timeout_s must be above zero")
         if hasattr(body, "task"):
-            _ = body.task.id  # which parses it
+            _ = body.task.id, body.task.workloads, body.task.harness  # which parses it
     except (ValueError, TypeError, AttributeError, SyntaxError, OverflowError, RecursionError, MemoryError) as error:
         raise InputError(f"the request is malformed: {str(error)[:200]}") from None
     return body
@@ -92,6 +92,6 @@ def language_needed(body: Any) -> str | None:
     if not isinstance(body, Job | Build):
         return None
     source = body.candidate.source if isinstance(body, Job) else body.source
-    if not languages_in(source) or baseline_named(body.task, source):
+    if body.task.harness or not languages_in(source) or baseline_named(body.task, source):
         return None
     return detect_language(source)

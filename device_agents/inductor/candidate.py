@@ -9,16 +9,30 @@ from typing import Any
 
 import torch
 
-from device_agents.inductor.capture import NoSeedError, Output, Trace
+from device_agents.inductor.capture import NoSeedError, Output, Trace, size_conditions
 from device_agents.inductor.wrapper import Program, free_names
 
-_RESERVED = re.compile(r"torch|triton|lib|aten|device|inf|nan|math|packed_matmul|buf\d+")
+_RESERVED = re.compile(r"torch|triton|lib|aten|device|inf|nan|math|packed_matmul|buf\d+|s\d+")
 _OWN_NAMES = {"SOURCE", "PARAMS", "CHOICES", "CONSTRAINTS", "SIGNATURE", "lib", "fits", "run_kernels"}
 
 _FITS = '''\
 def fits(tensors):
     """Whether these are what the kernels were made for, and need no gradient."""
     if [(t.shape, t.dtype, t.device.type) for t in tensors if isinstance(t, torch.Tensor)] != SIGNATURE:
+        return False
+    return not (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))'''
+
+
+_FITS_ANY_SIZE = '''\
+def fits(tensors):
+    """Whether these are what the kernels were made for, and need no gradient. None in SIGNATURE is any size."""
+    for t, (shape, dtype, device) in zip(tensors, SIGNATURE):
+        if not isinstance(t, torch.Tensor) or (t.dim(), t.dtype, t.device.type) != (len(shape), dtype, device):
+            return False
+        for ours, size in zip(shape, t.shape):
+            if ours is not None and ours != size:
+                return False
+    if not ({conditions}):
         return False
     return not (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))'''
 
@@ -37,10 +51,13 @@ def argument_names(model: torch.nn.Module, inputs: Sequence[Any], traced: Trace)
 
 def assemble(task: str, model: torch.nn.Module, inputs: Sequence[Any], traced: Trace, program: Program) -> str:
     imports, definitions = _reference(task)
-    imports = list(dict.fromkeys([*imports, "import torch", *program.imports]))
-    tensors = [traced.arguments[index] for index in program.taken]
-    signature = "".join(f"    ({tuple(t.shape)}, {t.dtype}, {t.device.type!r}),\n" for t in tensors)
-    parts = [*definitions, program.code, f"SIGNATURE = [\n{signature}]", _FITS]
+    fits = _FITS_ANY_SIZE.format(conditions=" and ".join(size_conditions(traced))) if traced.smallest else _FITS
+    imports = list(dict.fromkeys([*imports, *["import math"] * ("math." in fits), "import torch", *program.imports]))
+    signature = ""
+    for at, t in ((at, traced.arguments[at]) for at in program.taken):
+        shape = tuple(None if (at, dim) in traced.smallest else int(size) for dim, size in enumerate(t.shape))
+        signature += f"    ({shape}, {t.dtype}, {t.device.type!r}),\n"
+    parts = [*definitions, program.code, f"SIGNATURE = [\n{signature}]", fits]
     return "\n\n\n".join(["\n".join(imports), *parts, _model_new(task, model, inputs, traced, program)]) + "\n"
 
 

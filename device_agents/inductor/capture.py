@@ -3,8 +3,9 @@
 import contextlib
 import copy
 import logging
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -27,6 +28,9 @@ class Trace:
     arguments: list[torch.Tensor]
     weights: list[str]
     result: Any
+    smallest: dict[tuple[int, int], int] = field(
+        default_factory=dict
+    )  # by input and dimension, where sizes are symbols
 
     @property
     def inputs(self) -> int:
@@ -42,7 +46,54 @@ class _Written(BaseException):
     """Leaves Inductor between writing the code and building it. No handler of ordinary errors may catch it."""
 
 
-def trace(model: torch.nn.Module, inputs: Sequence[Any]) -> Trace:
+def varying_sizes(inputs: Sequence[Any], others: Sequence[Sequence[Any]]) -> dict[tuple[int, int], int]:
+    """The least size of each dimension that differs among these sets of inputs, by tensor and dimension."""
+    ours, *theirs = (
+        [leaf.shape for leaf in pytree.tree_leaves(each) if isinstance(leaf, torch.Tensor)]
+        for each in (inputs, *others)
+    )
+    alike = [ours, *(each for each in theirs if [*map(len, each)] == [*map(len, ours)])]
+    sizes = {(at, dim): {each[at][dim] for each in alike} for at, shape in enumerate(ours) for dim in range(len(shape))}
+    return {(at, dim): min(found) for (at, dim), found in sizes.items() if len(found) > 1 and ours[at][dim] > 1}
+
+
+def _with_symbols(arguments: list[torch.Tensor], varying: Mapping[tuple[int, int], int]) -> list[torch.Tensor]:
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+
+    mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+    kinds = (
+        [DimDynamic.DYNAMIC if (at, dim) in varying else DimDynamic.STATIC for dim in range(tensor.dim())]
+        for at, tensor in enumerate(arguments)
+    )
+    return [
+        mode.from_tensor(tensor, symbolic_context=StatelessSymbolicContext(dynamic_sizes=sizes))
+        for tensor, sizes in zip(arguments, kinds, strict=True)
+    ]
+
+
+def size_conditions(traced: Trace) -> list[str]:
+    """What the code that has been written assumes of the sizes that vary, as tests of a list named `tensors`."""
+    from torch.fx.experimental.symbolic_shapes import SymExprPrinter
+
+    sizes: dict[str, Any] = {
+        f"tensors[{at}].shape[{dim}]": traced.arguments[at].shape[dim] for at, dim in traced.smallest
+    }
+    nodes = {text: size.node for text, size in sizes.items() if isinstance(size, torch.SymInt)}
+    names = {str(node._expr): text for text, node in nodes.items()}
+    guards = [guard.expr for node in [*nodes.values()][:1] for guard in node.shape_env.guards]
+    tests = [f"{text} == {size}" for text, size in sizes.items() if text not in nodes]
+    tests += [f"{text} == {SymExprPrinter().doprint(node.expr)}" for text, node in nodes.items()]
+    tests += [f"({SymExprPrinter().doprint(guard)})" for guard in guards]
+    if unknown := {word for test in tests for word in re.findall(r"\b[suz]f?\d+\b", test)} - names.keys():
+        raise NoSeedError(f"TorchInductor's code depends on {', '.join(unknown)}, which no input gives")
+    tests = [re.sub(r"\bs\d+\b", lambda found: names[found[0]], test) for test in tests]
+    # Inductor takes a symbol to be 2 or more. Where a workload has 1, the judge checks the code on it.
+    least = [f"{text} >= {min(max(size, 1), 2)}" for text, size in zip(sizes, traced.smallest.values(), strict=True)]
+    return [*dict.fromkeys([*least, *(test for test in tests if len(set(test.split(" == "))) > 1 or "==" not in test)])]
+
+
+def trace(model: torch.nn.Module, inputs: Sequence[Any], varying: Mapping[tuple[int, int], int] = {}) -> Trace:
     """Raises `NoSeedError` if `forward` is not one graph."""
     weights = _weights(model)
     leaves, structure = pytree.tree_flatten(tuple(inputs))
@@ -68,8 +119,9 @@ def trace(model: torch.nn.Module, inputs: Sequence[Any]) -> Trace:
         return outputs
 
     with _explained("PyTorch cannot trace forward() as one graph"):
-        graph = make_fx(pure, tracing_mode="fake", _allow_non_fake_inputs=True)(*arguments)
-    return Trace(graph, arguments, list(weights), results[0])
+        arguments = _with_symbols(arguments, varying) if varying else arguments
+        graph = make_fx(pure, tracing_mode="symbolic" if varying else "fake", _allow_non_fake_inputs=True)(*arguments)
+    return Trace(graph, arguments, list(weights), results[0], dict(varying))
 
 
 def generate(traced: Trace, options: Mapping[str, Any]) -> tuple[str, dict[str, torch.Tensor]]:

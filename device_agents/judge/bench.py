@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from statistics import geometric_mean
 from typing import Any
 
-from device_agents.baselines import LABELS, baseline_source
+from device_agents.baselines import BASELINES, LABELS, baseline_source
 from device_agents.judge import runtimes
 from device_agents.judge.workshop import TRUSTED_TIMEOUT_S, Workshop
 from device_agents.records import InfrastructureError, InputError, Reason, Task, TaskInfo, from_plain
@@ -65,7 +65,7 @@ class Bench:
         self._idle: list[Contestant] = []
         self._idle_lock = threading.Lock()
         self._baselines: dict[str, Contestant | str] = {}  # a worker, or why there cannot be one
-        self._baseline_locks = {name: threading.Lock() for name in LABELS}
+        self._baseline_locks = {name: threading.Lock() for name in BASELINES}
         available = procfs.available_memory()
         self._referee = workshop.spawn("referee", available)
         try:

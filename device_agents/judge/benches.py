@@ -14,7 +14,7 @@ _KEPT_IDLE = 4
 
 class Benches:
     def __init__(self, workshop: Workshop) -> None:
-        self._workshop = workshop
+        self._workshop, self._kept = workshop, _KEPT_IDLE
         self._open: dict[str, Bench] = {}  # the latest used come last
         self._users: collections.Counter[Bench] = collections.Counter()
         self._lock, self._opening = threading.Lock(), threading.Lock()
@@ -26,7 +26,11 @@ class Benches:
             yield bench
         finally:
             self._leave(bench)
-            self.close_idle(keep=_KEPT_IDLE)
+            self.close_idle(keep=self._kept)
+
+    def keep_room_for(self, count: int) -> None:
+        """One candidate visits this many, and opening one again would cost a run of torch.compile."""
+        self._kept = max(self._kept, count + 1)
 
     def _take(self, task: Task) -> Bench:
         with self._opening:

@@ -13,12 +13,13 @@ from typing import Any
 import numpy
 
 from device_agents.baselines import baseline_named
-from device_agents.judge import checking, presence, timing
+from device_agents.judge import checking, presence, timing, workloads
 from device_agents.judge.admission import inadmissible
 from device_agents.judge.bench import Bench, TaskTooBig
 from device_agents.judge.benches import Benches
 from device_agents.judge.builder import first_errors
 from device_agents.judge.gate import Gate
+from device_agents.judge.harness import HarnessJudge
 from device_agents.judge.health import Health
 from device_agents.judge.preflight import Preflight, foreign_language, require_toolchains
 from device_agents.judge.trial import Trial, extra_shapes, start_baselines
@@ -61,6 +62,7 @@ class Judge:
         self._benches = Benches(self._workshop)
         self._health = Health(self._workshop, self._benches)
         self._preflight = Preflight(self._workshop)
+        self._by_harness = HarnessJudge(self._workshop)
         self._on_card = not chosen.HOST_MEMORY
         self._company = Gate()  # of the candidates that are on the card at once
         self._rates: dict[str, Any] | None = None
@@ -95,6 +97,7 @@ class Judge:
     def release(self) -> None:
         """Close the idle benches, so that no process of ours holds the card. The next request opens them again."""
         self._benches.close_idle()
+        self._by_harness.close()
 
     @property
     def fault(self) -> str:
@@ -136,15 +139,27 @@ class Judge:
 
     def describe(self, task: Task) -> TaskInfo:
         """Run the reference. Raises InputError if the task cannot be judged."""
+        if task.harness:
+            return self._by_harness.describe(task)
+        if task.workloads:
+            return workloads.describe(self._with_room(task), self.describe)
         with self._bench(task) as bench:
             for variant in extra_shapes(bench):
                 with self._benches.use(variant):
                     pass
             return dataclasses.replace(bench.info, roofline_ms=self._roofline_ms(bench))
 
+    def _with_room(self, task: Task) -> Task:
+        self._benches.keep_room_for(len(workloads.searched(task)) + workloads.CHECKED_HELD_BACK)
+        return task
+
     def prepare(self, task: Task, baselines: tuple[str, ...]) -> TaskInfo:
         """Describe the task, and start and time its baselines."""
+        if task.workloads:
+            return workloads.describe(self._with_room(task), lambda each: self.prepare(each, baselines))
         info = self.describe(task)
+        if task.harness:
+            return info
         with self._bench(task) as bench:
             running, notes = start_baselines(bench, baselines)
             effort = timing.EFFORT[Depth.FULL]
@@ -154,12 +169,15 @@ class Judge:
 
     def seeds(self, task: Task) -> dict[str, Any]:
         """Under "seeds", pairs of a note and a candidate; under "why_not", the reason if there are none."""
+        largest_first = sorted(workloads.searched(task), key=lambda each: -each.bulk)
+        task, *others = [task.at(each) for each in largest_first] or [task]
         with self._bench(task) as bench, ThreadPoolExecutor(1) as background:
             if not self._on_card and cpp.compiler():
                 background.submit(self._workshop.builder.precompiled, True)
             upsets = self._health.upsets
             try:
-                found = self._workshop.scout("seeds", source=task.source, allow_tf32=bench.settings["allow_tf32"])
+                sources: dict[str, Any] = {"source": task.source, "other_sizes": [each.source for each in others]}
+                found = self._workshop.scout("seeds", allow_tf32=bench.settings["allow_tf32"], **sources)
                 return {"seeds": found, "why_not": ""}
             except InfrastructureError as error:
                 self._health.require_well(upsets)
@@ -183,6 +201,11 @@ class Judge:
 
     def evaluate(self, job: Job) -> Measurement:
         """A candidate's failure is the result. Raises only for a fault of the task or of the agent."""
+        if job.task.harness:
+            return self._by_harness.evaluate(job)
+        if job.task.workloads:
+            self._with_room(job.task)
+            return workloads.evaluate(job, self.evaluate, self.describe)
         source, device = job.candidate.source, self.specification
         if problem := inadmissible(source):
             return Measurement(Reason.INVALID, problem, job.depth)
@@ -251,12 +274,15 @@ class Judge:
 
         The timed calls are checked, so one may yet be rejected. Those for which there is no room get None.
         """
+        if task.harness or task.workloads:
+            return [None] * len(sources)
         excuse = functools.partial(self._health.excuse, upsets=self._health.upsets)
         with self._bench(task) as bench:
             return Trial(self._benches, bench, self._roofline_ms, excuse).time_together(sources, baselines, timeout_s)
 
     def close(self) -> None:
         self._benches.close()
+        self._by_harness.close()
         self._workshop.nursery.close()
         self._workshop.builder.close()
 

@@ -88,15 +88,18 @@ class Referee:
             "drifts": bool(self._amplitudes) and not self._changes_inputs,
         }
         with FlopCounterMode(display=False, custom_mapping=_UNCOUNTED) as counter:
+            counter.mod_tracker.__exit__()  # its hooks, which count by module, break a reference that takes gradients
             reference.run(inputs, TIMED_WEIGHTS)
         info = TaskInfo(
-            *(
-                tuple(TensorSpec(name, tuple(x.shape), dtype_name(x)) for name, x in named)
-                for named in (_named("input", inputs), _named("output", outputs), weights.items())
-            ),  # type: ignore[arg-type]
-        )
-        info = dataclasses.replace(
-            info,
+            inputs=tuple(
+                TensorSpec(f"input {at}", tuple(place["shape"]), place["dtype"], tuple(place["stride"]))
+                for at, place in enumerate(self._layout["slots"][0])
+            ),
+            outputs=tuple(TensorSpec(f"output {at}", tuple(x.shape), dtype_name(x)) for at, x in enumerate(outputs)),
+            weights=tuple(TensorSpec(name, tuple(x.shape), dtype_name(x)) for name, x in weights.items()),
+            arguments=reference.input_template,
+            returns=reference.output_template,
+            changes_inputs=self._changes_inputs,
             flops=counter.get_total_flops(),
             bytes_moved=moved + sum(x.nbytes for x in weights.values()),
             warnings=tuple(self._warnings(outputs)),
@@ -308,10 +311,6 @@ class Referee:
 def _require_same_shapes(shapes: list[Any], outputs: list[torch.Tensor]) -> None:
     if list(map(tuple, shapes)) != [tuple(x.shape) for x in outputs]:
         raise TaskError("the shape of the output depends on the values of the inputs, which cannot be judged")
-
-
-def _named(kind: str, leaves: list[torch.Tensor]) -> list[tuple[str, torch.Tensor]]:
-    return [(f"{kind} {index}", leaf) for index, leaf in enumerate(leaves)]
 
 
 def _decode(text: str, like: torch.Tensor) -> torch.Tensor:

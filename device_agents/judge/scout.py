@@ -57,7 +57,7 @@ class Scout:
             peak[dtype] = 2 * side**3 / quickest(torch.mm, a, b, out=out)
         return {"bandwidth": bandwidth, "peak": peak}
 
-    def seeds(self, source: str, backend: str, allow_tf32: bool) -> list[tuple[str, str]]:
+    def seeds(self, source: str, backend: str, allow_tf32: bool, other_sizes: list[str]) -> list[tuple[str, str]]:
         from device_agents import inductor
 
         BACKENDS[backend].prepare(allow_tf32)
@@ -65,4 +65,5 @@ class Scout:
         task = taskfile.run_file("task", source)
         model = taskfile.construct(task, task.Model, 0).to(device).eval()
         inputs = tree_map_only(torch.Tensor, lambda x: x.to(device), list(task.get_inputs()))
-        return inductor.seeds(source, model, inputs, device)
+        others = [list(taskfile.run_file("task", each).get_inputs()) for each in other_sizes]
+        return inductor.seeds(source, model, inputs, device, others)

@@ -89,8 +89,8 @@ def test_with_no_key_in_a_terminal_a_kernel_comes_out_that_runs_without_kernelfa
     ]
     assert json_lines(kernelfarm("status", out, "--json").stdout) == [summary]
     assert kernelfarm("export", out, "-o", tmp_path / "k.py").returncode == 0
-    assert (tmp_path / "k.py").read_text() == (out / "best.py").read_text()
-    check_without_kernelfarm(query(out, "SELECT source FROM tasks")[0][0], out / "best.py", tmp_path)
+    for file in (out / "best.py", tmp_path / "k.py"):
+        check_without_kernelfarm(query(out, "SELECT source FROM tasks")[0][0], file, tmp_path)
     assert (list(private_tmp.iterdir()), processes_using(private_tmp)) == ([], [])
 
 

@@ -89,8 +89,9 @@ def test_each_kind_has_its_own_best_and_winners_migrate(task, out, agent):
     assert {rival.source for job in second.jobs for rival in job.rivals.values()} <= judged_there
     assert (out / "best.py").read_text() == (out / "kernels/double_relu/first.py").read_text()
     exported = evolve.export(out, "second.py", device="SECOND").read_text()
-    assert exported == (out / "kernels/double_relu/second.py").read_text()
-    assert summary.results[1].best.id in exported
+    assert summary.results[1].best.id in (out / "kernels/double_relu/second.py").read_text()
+    assert summary.results[1].best.id in exported and summary.results[0].best.id not in exported
+    assert all(each.best.id in evolve.export(out, "both.py").read_text() for each in summary.results)
     with pytest.raises(InputError, match="first; second"):
         evolve.export(out, "none.py", device="third")
     assert re.search(r"second +\d C\+\+ +\d+ +4 +3.00x +2.50x", kernelfarm("status", out).stdout)

@@ -1,6 +1,6 @@
 // How numbers are worded. A speed-up never appears without the depth of its check.
 
-const BASELINES = { eager: "eager PyTorch", compile: "torch.compile" };
+const BASELINES = { eager: "eager PyTorch", compile: "torch.compile", original: "the original, by your harness" };
 const DEPTHS = {
   confirm: ["confirmed", "Checked in full again, in a new process and under new seeds, and timed in a longer race."],
   full: ["checked", "Checked in full and timed beside the baselines, but not confirmed."],
