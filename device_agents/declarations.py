@@ -23,9 +23,19 @@ def assigns(statement: ast.stmt, name: str) -> bool:
     return False
 
 
+def _require_no_other_change(source: str, name: str, plain: list[ast.stmt]) -> None:
+    for node in ast.walk(parsing.module(source)) if name in source else ():
+        match node:
+            case ast.Name(id, ast.Store()) | ast.Attribute(ast.Name(id), "append" | "extend" | "insert"):
+                if id == name and all(node.lineno != each.lineno for each in plain):
+                    raise ValueError(f"line {node.lineno}: {name} must be written out as a literal, in one statement")
+
+
 def declared(source: str, name: str) -> Any:
     """None if it is not assigned. Raises ValueError if it is no literal."""
     found: list[Any] = [each for each in parsing.module(source).body if assigns(each, name)] if name in source else []
+    if name == "WORKLOADS":
+        _require_no_other_change(source, name, found)
     try:
         return parsing.literal(found[-1].value) if found else None
     except (ValueError, TypeError):

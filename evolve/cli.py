@@ -111,8 +111,7 @@ def run(
     _show(summary, as_json)
     if summary.best and not as_json:
         others = f", and each best under {out / folder.KERNELS}" if len(summary.results) > 1 else ""
-        suffix = Path(harness.file).suffix if (harness := plan.tasks[0].harness) else ".py"
-        print(f"\nWrote {(out / folder.BEST_FILE).with_suffix(suffix)}{others}")
+        print(f"\nWrote {folder.best_file(out, plan.tasks[0])}{others}")
 
 
 @app.command("eval")

@@ -57,6 +57,8 @@ class Director:
     ) -> None:  # fmt: skip
         self.problem, self._store, self._settings, self._rng, self.cost_of = problem, store, settings, rng, cost_of
         self._language = language = problem.language
+        if problem.task.harness:  # guidance is about kernels, and is not in the prompts for a user's own code
+            settings = settings.model_copy(update={"guidance": False})
         self.experience = Experience(store, language, settings, lessons)
         self._ported = store.dialogue.ported(language)
         self._selector = Selector(settings.selection, store.grid.shape, rng, settings.islands)

@@ -19,11 +19,11 @@ def write_best(out: Path, writer: Writer, scope: Scope) -> None:
     if best := tally.holders[scope].get(BEST):
         task, device, info = writer.subject(scope)
         text = best.source if task.harness else standalone(best, task.name, info, device)
-        suffix = Path(task.harness.file).suffix if task.harness else ".py"
+        file = folder.best_file(out, task)
         if scope == next(iter(tally.names)):
-            folder.write_whole((out / folder.BEST_FILE).with_suffix(suffix), text)
+            folder.write_whole(file, text)
         if len(tally.names) > 1:
-            folder.write_whole(folder.kernel_file(out, task, device).with_suffix(suffix), text)
+            folder.write_whole(folder.kernel_file(out, task, device).with_suffix(file.suffix), text)
 
 
 def matching(scopes: list[dict[str, Any]], task: str | None, device: str | None) -> list[dict[str, Any]]:

@@ -18,15 +18,20 @@ KERNELS = "kernels"
 _MOST_TRIES = 6000
 
 
+def best_file(folder: Path, task: Task) -> Path:
+    return (folder / BEST_FILE).with_suffix(Path(task.harness.file).suffix if task.harness else ".py")
+
+
 def require_usable(folder: Path, tasks: Sequence[Task]) -> None:
     """Raise InputError, having changed nothing, unless `folder` is new or holds a campaign on some of these tasks."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--out {folder} is a file, and a campaign needs a folder")
     if not (folder / queries.FILE_NAME).exists():
-        if (folder / BEST_FILE).exists():
-            raise InputError(
-                f"{folder} holds a {BEST_FILE} but no {queries.FILE_NAME}; move it, or choose another --out"
-            )
+        for best in (best_file(folder, task) for task in tasks):
+            if best.exists():
+                raise InputError(
+                    f"{folder} holds a {best.name} but no {queries.FILE_NAME}; move it, or choose another --out"
+                )
         return
     with queries.reading(folder) as db:
         known = queries.scopes(db)
@@ -36,6 +41,10 @@ def require_usable(folder: Path, tasks: Sequence[Task]) -> None:
         if run["task"] not in ids and (task := by_name.get(run["name"])):
             theirs, ours = constants(run["source"]), constants(task.source)
             changed = [f"{name}={value!r}" for name, value in theirs.items() if ours.get(name, value) != value]
+            changed = [text for text in changed if len(text) < 80 and not text.startswith("INSTRUCTIONS")]
+            if task.harness and (before := Task(run["name"], run["source"]).harness):
+                old, new = (each.files | {each.file: each.source} for each in (before, task.harness))
+                changed = [f"another {name}" for name in old | new if old.get(name) != new.get(name)][:5]
             raise _taken(
                 folder, f"{run['name']} with {', '.join(changed)}" if changed else f"{run['name']} as it was then"
             )

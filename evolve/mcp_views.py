@@ -97,9 +97,8 @@ def status(out: Path) -> View:
     view["yields"].sort(key=lambda each: -each["reward"])
     if len(summary.results) < 2:
         del view["results"]
-    if summary.best:
-        view["best_file"] = str(out.absolute() / folder.BEST_FILE)
-    for _, device, info in map(queries.subject, scopes[:1]):
+    for task, device, info in map(queries.subject, scopes[:1]):
+        view |= {"best_file": str(folder.best_file(out.absolute(), task))} if summary.best else {}
         view |= {"baseline_ms": info.baseline_ms, "warnings": [*info.warnings, *device.sandbox_gaps]}
     return bounded(view, _MOST_ROWS)
 

@@ -17,7 +17,7 @@ from evolve.arguments import PathLike
 from evolve.exporting import matching
 from evolve.progress import speedups
 from evolve.shipment import FORMAT, Shipment, gather
-from evolve.sources import read_source
+from evolve.sources import MAX_SOURCE_BYTES, read_source
 from evolve.standalone import MARK, is_export
 
 MOST_BYTES = 32 << 20
@@ -61,9 +61,12 @@ def export(out: Path, target: Path, task: str | None, device: str | None, langua
         scopes = matching(queries.scopes(db), task, device)[:1]
         harness = queries.subject(scopes[0])[0].harness if scopes else None
         best = queries.holders(db, scopes[0]["task"], scopes[0]["device"]).get(BEST) if harness else None
+        sql = "SELECT 1 FROM proposals WHERE source = ? AND mutator != 'baseline'"  # a version of one's own has no mark
+        small = harness and target.is_file() and target.stat().st_size <= MAX_SOURCE_BYTES
+        is_ours = small and db.execute(sql, [target.read_text(errors="replace")]).fetchone()
     if not harness and target.suffix != ".py":
         raise InputError(f"the exported kernel is a Python file, so its name must end in .py: {target}")
-    if target.is_file() and target.stat().st_size and not is_export(target):
+    if target.is_file() and target.stat().st_size and not (is_ours or is_export(target)):
         raise InputError(f"{target} exists and is not an earlier export; remove it, or choose another name")
     if harness and not best:
         raise InputError(f"the campaign in {out} has no result yet")

@@ -44,8 +44,7 @@ def _place(items: list[str], item: str) -> int:
 def _forward_call(call: dict[str, Any]) -> dict[str, Any]:
     """What a backward kernel's call says of the forward one."""
     arguments, grads = call["arguments"]
-    returns = grads[0] if len(grads) == 1 else grads
-    return call | {"inputs": call["inputs"][: -len(grads)], "arguments": arguments, "returns": returns}
+    return call | {"inputs": call["inputs"][: -len(grads)], "arguments": arguments}
 
 
 def gather(out: Path, task: str | None, device: str | None, language: str | None) -> Shipment:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 _ALIGNMENT = 64  # bytes, as in the judge
@@ -39,6 +40,27 @@ def constructed(model_class: Any, task: Any) -> Any:
         return model_class(*(task.get_init_inputs() or [])).eval()
 
 
+def plain_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The attributes that are tensors, but neither parameters nor buffers."""
+    return {
+        f"{prefix}.{name}".lstrip("."): value
+        for prefix, part in model.named_modules(remove_duplicate=False)
+        for name, value in vars(part).items()
+        if isinstance(value, torch.Tensor)
+    }
+
+
+def _note_a_step(optimizer: Any, *_: Any) -> None:
+    """A fused optimiser changes weights and leaves their versions, by which a kernel knows to pack them again."""
+    for group in optimizer.param_groups:
+        for weight in group["params"] if group.get("fused") and not torch.compiler.is_compiling() else ():
+            if weight.grad is not None:
+                torch.autograd.graph.increment_version(weight)
+
+
+register_optimizer_step_post_hook(_note_a_step)
+
+
 def flattened(value: Any, tensors: list[torch.Tensor]) -> Any:
     """Move the tensors in a nest of containers to `tensors`, and return what is left."""
     if isinstance(value, torch.Tensor):
@@ -51,12 +73,12 @@ def flattened(value: Any, tensors: list[torch.Tensor]) -> Any:
     return value
 
 
-def rebuilt(template: Any, tensors: list[torch.Tensor], sequence: Any = list) -> Any:
+def rebuilt(template: Any, tensors: list[torch.Tensor]) -> Any:
     """The reverse, which empties `tensors`."""
     if isinstance(template, list):
-        return sequence([rebuilt(item, tensors, sequence) for item in template])
+        return [rebuilt(item, tensors) for item in template]
     if isinstance(template, dict) and "items" in template:
-        return {key: rebuilt(item, tensors, sequence) for key, item in template["items"].items()}
+        return {key: rebuilt(item, tensors) for key, item in template["items"].items()}
     return tensors.pop(0) if isinstance(template, dict) else template
 
 
@@ -123,6 +145,11 @@ class Kernel:
             flattened(self._holding(weights, device)(*rebuilt(call["arguments"], given)), outputs)
         return outputs
 
+    def forget(self, weights: Sequence[torch.Tensor]) -> None:
+        """Training changes running statistics, and leaves their versions."""
+        for first in weights[:1]:
+            self._bound.pop(first, None)
+
     def _holding(self, weights: Sequence[torch.Tensor], device: torch.device) -> Any:
         """Each set of weights has an instance to itself, since a kernel may keep what it derives from them."""
         # A tensor made in inference mode has no version, so it may have changed at any time.
@@ -135,7 +162,12 @@ class Kernel:
             with torch.inference_mode(False):
                 forms = zip(weights, self._weights, strict=True)
                 own = [_as_verified(w.detach(), form[2], w.is_inference()) for w, form in forms]
-                model.load_state_dict({name: own[at] for name, at in self._places.items()}, strict=False, assign=True)
+                given = {name: own[at] for name, at in self._places.items()}
+                model.load_state_dict(given, strict=False, assign=True)
+                unsaved = given.keys() - model.state_dict().keys()
+                for name in {*dict(model.named_buffers(remove_duplicate=False)), *plain_tensors(model)} & unsaved:
+                    owner, _, leaf = name.rpartition(".")
+                    setattr(model.get_submodule(owner), leaf, given[name])
             self._bound[key] = model, state, device
         return model
 

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from device_agents.exported.kernels import Kernel, constructed, flattened, module_from, rebuilt
+from device_agents.exported.kernels import Kernel, constructed, flattened, module_from, plain_tensors, rebuilt
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _MODAL = (torch.nn.modules.batchnorm._NormBase, torch.nn.modules.dropout._DropoutNd, torch.nn.RReLU)
@@ -33,16 +34,41 @@ def _fresh(outputs: Sequence[torch.Tensor], given: Sequence[torch.Tensor]) -> li
     return result
 
 
+def _form_of_the_result(source: str) -> tuple[Any, list[tuple[int | None, Any]], int]:
+    """Its containers, or None for a bare tensor; each leaf, as an output's place or a value; and how many outputs."""
+
+    def run(purpose: str) -> Any:
+        task = module_from(f"{source}\n# {purpose}\n")  # a module to itself, as it may keep tensors
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            return constructed(task.Model, task)(*task.get_inputs())
+
+    try:
+        with torch.device("meta"):
+            result = run("shapes")
+    except Exception:  # it needs values
+        result = run("values")
+    leaves, spec = tree_flatten(result)
+    leaves = [torch.tensor(at) if isinstance(x, torch.Tensor) else x for at, x in enumerate(leaves)]
+    outputs: list[torch.Tensor] = []
+    flattened(tree_unflatten(leaves, spec), outputs)
+    order = [int(x) for x in outputs]
+    places: list[Any] = [(order.index(at), None) if at in order else (None, x) for at, x in enumerate(leaves)]
+    return None if isinstance(result, torch.Tensor) else spec, places, len(outputs)
+
+
 class Operator:
     """For one set of the constructor's arguments. `op` takes the tensor inputs, then the weights, as in `eval()`."""
 
     def __init__(self, name: str, task: Any, call: dict[str, Any], source: str) -> None:
         self.settings = settings_of(task.Model, task.get_init_inputs() or [], {})
-        self.arguments, self._returns, self._changes_inputs = call["arguments"], call["returns"], call["changes_inputs"]
+        self.arguments, self._changes_inputs = call["arguments"], call["changes_inputs"]
+        self._result_spec, self._result_leaves, outputs = _form_of_the_result(source)
+        while hasattr(torch.ops.kernelfarm, name):  # to register it again would destroy the one that is in use
+            name += "_again"
         model = constructed(task.Model, task)
         self.named = dict(model.named_parameters(remove_duplicate=False))
         self._learnt = len({id(each) for each in self.named.values()})
-        self.named |= dict(model.named_buffers(remove_duplicate=False))
+        self.named |= dict(model.named_buffers(remove_duplicate=False)) | plain_tensors(model)
         distinct = list(dict.fromkeys(map(id, self.named.values())))
         self._places = {name: distinct.index(id(each)) for name, each in self.named.items()}
         firsts = {at: name for name, at in reversed(self._places.items())}
@@ -53,7 +79,7 @@ class Operator:
         self._model, self._lock = model, threading.RLock()
         self.forward: list[Kernel] = []
         self.backward: list[Kernel] = []
-        self._inputs, outputs = (repr(each).count("'leaf'") for each in (self.arguments, self._returns))
+        self._inputs = repr(self.arguments).count("'leaf'")
         names = [f"input{at}" for at in range(self._inputs)]
         names += [
             "weight_" + re.sub(r"\W", "_", f"{at}_{'_'.join(path)}", flags=re.A) for at, path in enumerate(self.paths)
@@ -84,9 +110,11 @@ class Operator:
     def attempt(self, inputs: list[torch.Tensor], weights: list[torch.Tensor]) -> Any:
         """The result, or None where the caller had better run its own code."""
         tensors = [*inputs, *weights]
-        if not tensors or not all(isinstance(x, torch.Tensor) for x in weights):
+        if self._changes_inputs or not tensors or not all(isinstance(x, torch.Tensor) for x in weights):
             return None
         needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        if needs_grad and any(x.requires_grad for x in weights[self._learnt :]):
+            return None
         kernel = self._choose(self.backward if needs_grad else self.forward, inputs, weights)
         if kernel is None or torch.is_autocast_enabled(tensors[0].device.type):
             return None
@@ -100,9 +128,21 @@ class Operator:
         ):
             return None
         elif not needs_grad and not torch.jit.is_tracing():  # the dispatcher would add some tens of microseconds
-            return rebuilt(self._returns, kernel.run(inputs, weights), tuple)
+            return self._result(kernel.run(inputs, weights))
         outputs = self.op(*tensors)
-        return rebuilt(self._returns, [outputs] if self._single else list(outputs), tuple)
+        return self._result([outputs] if self._single else list(outputs))
+
+    def _result(self, outputs: list[torch.Tensor]) -> Any:
+        if self._result_spec is None:
+            return outputs[0]
+        return tree_unflatten(
+            [value if at is None else outputs[at] for at, value in self._result_leaves], self._result_spec
+        )
+
+    def note_training(self, weights: list[torch.Tensor]) -> None:
+        if not torch.compiler.is_compiling():
+            for kernel in (*self.forward, *self.backward):
+                kernel.forget(weights)
 
     def _choose(self, kernels: list[Kernel], inputs: Sequence[Any], weights: Sequence[Any]) -> Kernel | None:
         for kernel in kernels:
@@ -187,7 +227,8 @@ def through(operators: Sequence[Operator], places: Sequence[int], model: torch.n
     arguments = flattened(args, inputs)
     for at in places:
         operator = operators[at]
-        in_training = operator.depends_on_mode and any(part.training for part in model.modules())
-        if arguments == operator.arguments and not in_training:
+        if operator.depends_on_mode and any(part.training for part in model.modules()):
+            operator.note_training(operator.weights_of(model))
+        elif arguments == operator.arguments:
             return operator.attempt(inputs, operator.weights_of(model))
     return None

@@ -13,7 +13,17 @@ from device_agents.declarations import Harness
 from device_agents.judge import statistics
 from device_agents.judge.workshop import Workshop
 from device_agents.languages import clip
-from device_agents.records import YOUR_HARNESS, Depth, InputError, Job, Measurement, Reason, Task, TaskInfo
+from device_agents.records import (
+    YOUR_HARNESS,
+    Depth,
+    InfrastructureError,
+    InputError,
+    Job,
+    Measurement,
+    Reason,
+    Task,
+    TaskInfo,
+)
 from device_agents.sandbox import procfs
 from device_agents.sandbox.children import Allowance, Child
 from device_agents.sandbox.role import Finding
@@ -24,6 +34,9 @@ _ROUNDS = {Depth.SCREEN: (4, 5.0), Depth.FULL: (16, 30.0), Depth.CONFIRM: (30, 6
 _FEWEST_ROUNDS = 4
 _KEPT_BUILT = 4
 _ORIGINAL_S = 1800.0
+_VISIBLE_SHARE = 0.2
+
+_Sample = tuple[float, float]  # milliseconds: the time that counts, and the whole command's
 
 
 def _harness(task: Task) -> Harness:
@@ -44,7 +57,7 @@ class HarnessJudge:
             with self._project(task, harness.source, _ORIGINAL_S) as child, self._workshop.timing():
                 output = _run(child, "timing", harness.timing, Allowance(_ORIGINAL_S))
                 self._states_its_time[task.id] = bool(_STATED.search(output))
-                ms = self._time(task, child, _ORIGINAL_S)
+                ms, _ = self._time(task, child, _ORIGINAL_S)
         except Finding as finding:
             raise InputError(
                 f"{harness.file} does not pass its own harness in the sandbox, which has only "
@@ -57,7 +70,10 @@ class HarnessJudge:
         if trespass := _harness(task).trespass(source):
             return Measurement(Reason.INVALID, trespass, job.depth)
         if task.id not in self._states_its_time:
-            self.describe(task)
+            try:
+                self.describe(task)
+            except InputError as error:  # it passed when the run began
+                raise InfrastructureError(str(error)) from None
         try:
             with contextlib.ExitStack() as stack:
                 fresh = job.depth is Depth.CONFIRM
@@ -65,9 +81,11 @@ class HarnessJudge:
                 for other in {original, *(rival.source for rival in job.rivals.values())} - {source}:
                     with self._not_the_candidates_fault(task, other):
                         runners[other] = stack.enter_context(self._project(task, other, _ORIGINAL_S))
-                times = self._race(job, runners)
+                samples = self._race(job, runners)
+            _require_a_visible_saving(samples[original], samples[source])
         except Finding as finding:
             return Measurement(finding.reason, finding.message, job.depth)
+        times = {other: [ms for ms, _ in each] for other, each in samples.items()}
         over = {other: statistics.ratio(theirs, times[source]) for other, theirs in times.items()}
         return Measurement(
             Reason.OK,
@@ -87,34 +105,36 @@ class HarnessJudge:
             yield
         except Finding as finding:
             if source == _harness(task).source:
-                raise InputError(f"{_harness(task).file} itself no longer passes its harness: {finding}") from None
+                raise InfrastructureError(f"{_harness(task).file} itself failed its harness: {finding}") from None
 
-    def _race(self, job: Job, runners: dict[str, Child]) -> dict[str, list[float]]:
+    def _race(self, job: Job, runners: dict[str, Child]) -> dict[str, list[_Sample]]:
         (most, seconds), subject = _ROUNDS[job.depth], job.candidate.source
-        times: dict[str, list[float]] = {source: [] for source in runners}
+        times: dict[str, list[_Sample]] = {source: [] for source in runners}
         with self._workshop.timing():
             until = time.monotonic() + seconds
             while (rounds := len(times[subject])) < _FEWEST_ROUNDS or (rounds < most and time.monotonic() < until):
                 for source in random.sample([*times], len(times)):
                     excuse = self._not_the_candidates_fault(job.task, source)
+                    timeout_s = _ORIGINAL_S if source == _harness(job.task).source else job.timeout_s
                     with contextlib.nullcontext() if source == subject else excuse:
-                        times[source].append(self._time(job.task, runners[source], job.timeout_s))
+                        times[source].append(self._time(job.task, runners[source], timeout_s))
                 times = {source: each for source, each in times.items() if len(each) > rounds}
         return times
 
-    def _time(self, task: Task, child: Child, timeout_s: float) -> float:
-        """The time that the command states, if the original's does. Otherwise all that it takes."""
+    def _time(self, task: Task, child: Child, timeout_s: float) -> _Sample:
+        """Its time is the one that the command states, if the original's does. Otherwise all that it takes."""
+        child.call("clear_results", Allowance(timeout_s))
         stated = _STATED.findall(_run(child, "timing", _harness(task).timing, Allowance(timeout_s)))
         outside_ms = child.round_trip_ns / 1e6
         if not self._states_its_time[task.id]:
-            return outside_ms
+            return outside_ms, outside_ms
         if len(stated) != 1 or not 0 < (ms := float(stated[0])) <= outside_ms or not math.isfinite(ms):
             raise Finding(
                 Reason.FALSE_TIMING,
                 f"the timing command must print one `time_ms:` line, above zero and within the {outside_ms:.0f} ms "
                 f"that it took; it gave {', '.join(stated[:5]) or 'none'}",
             )
-        return ms
+        return ms, outside_ms
 
     @contextlib.contextmanager
     def _project(self, task: Task, source: str, timeout_s: float, fresh: bool = False) -> Iterator[Child]:
@@ -131,6 +151,7 @@ class HarnessJudge:
                 with workshop.using():
                     child.call("unpack", allowance, files=harness.files | {harness.file: source})
                     _run(child, "build", harness.build, allowance)
+                    child.call("note_the_build", allowance)
                     _run(child, "test", harness.test, allowance)
             yield child
         except BaseException:
@@ -145,6 +166,20 @@ class HarnessJudge:
             surplus = [self._built.pop(0) for _ in range(len(self._built) - keep)]
         for _, child in surplus:
             child.close()
+
+
+def _require_a_visible_saving(theirs: list[_Sample], ours: list[_Sample]) -> None:
+    """Where the stated saving is a large share of the command, at least half of it must show from outside."""
+    (before, whole_before), (after, whole_after) = (zip(*each, strict=True) for each in (theirs, ours))
+    saved, whole = statistics.typical(before) - statistics.typical(after), statistics.typical(whole_before)
+    if saved > _VISIBLE_SHARE * whole and statistics.ratio(whole_before, whole_after).high < whole / (
+        whole - saved / 2
+    ):
+        raise Finding(
+            Reason.FALSE_TIMING,
+            f"it states a saving of {saved:.3g} ms, but the command takes {statistics.typical(whole_after):.3g} ms, "
+            f"and the original's {whole:.3g} ms",
+        )
 
 
 def _run(child: Child, stage: str, command: str, allowance: Allowance) -> str:

@@ -150,7 +150,7 @@ class Judge:
             return dataclasses.replace(bench.info, roofline_ms=self._roofline_ms(bench))
 
     def _with_room(self, task: Task) -> Task:
-        self._benches.keep_room_for(len(workloads.searched(task)) + workloads.CHECKED_HELD_BACK)
+        self._benches.keep_room_for(len(workloads.searched(task)) + workloads.TIMED_HELD_BACK)
         return task
 
     def prepare(self, task: Task, baselines: tuple[str, ...]) -> TaskInfo:

@@ -11,8 +11,8 @@ from device_agents.records import Candidate, Depth, InputError, Job, Measurement
 
 T = TypeVar("T")
 
-CHECKED_HELD_BACK = 2  # for each would-be elite, so that a night is not spent on kernels that fail at its end
-_TIMED_HELD_BACK = 4  # at a confirmation
+_CHECKED_HELD_BACK = 2  # for each would-be elite, so that a night is not spent on kernels that fail at its end
+TIMED_HELD_BACK = 4  # at a confirmation
 _LIKELY_FALLBACK = "It runs no kernel of its own with {}."
 _FAILS_UNSEEN = (
     "It is right on the listed sizes, but fails on others that are held back. Make it right for any size, odd ones "
@@ -41,6 +41,12 @@ def _by_key(tables: Sequence[Mapping[str, T]], weights: Sequence[float], mean: C
     return {key: mean([each[key] for each in tables], weights) for key in tables[0] if all(key in t for t in tables)}
 
 
+def _by_baseline(tables: Sequence[Mapping[str, T]], weights: Sequence[float], mean: Callable[..., T]) -> dict[str, T]:
+    """On a workload where torch.compile fails, its user has eager."""
+    names = dict.fromkeys(name for each in tables for name in each) if all(tables) else ()
+    return {name: mean([each.get(name, each["eager"]) for each in tables], weights) for name in names}
+
+
 def _positive_mean(values: Sequence[float | None], weights: Sequence[float]) -> float | None:
     return _mean([value or 0.0 for value in values], weights) if all(values) else None
 
@@ -53,7 +59,7 @@ def describe(task: Task, describe_one: Callable[[Task], TaskInfo]) -> TaskInfo:
         infos[0],
         flops=round(_positive_mean([each.flops for each in infos], weights) or 0),
         bytes_moved=round(_positive_mean([each.bytes_moved for each in infos], weights) or 0),
-        baseline_ms=_by_key([each.baseline_ms for each in infos], weights, _mean),
+        baseline_ms=_by_baseline([each.baseline_ms for each in infos], weights, _mean),
         roofline_ms=_positive_mean([each.roofline_ms for each in infos], weights),
         warnings=tuple(dict.fromkeys(warning for each in infos for warning in each.warnings)),
     )
@@ -68,7 +74,9 @@ def sol_score(m: Measurement) -> float | None:
 
 
 def _spread(workloads: list[Workload], count: int) -> list[Workload]:
-    return workloads if len(workloads) <= count else [workloads[at * len(workloads) // count] for at in range(count)]
+    """From the first to the last."""
+    places = {round(at * (len(workloads) - 1) / (count - 1)) for at in range(count)}
+    return [each for at, each in enumerate(workloads) if at in places]
 
 
 def _job_at(job: Job, workload: Workload, **changes: Any) -> Job:
@@ -85,18 +93,25 @@ def _job_at(job: Job, workload: Workload, **changes: Any) -> Job:
 
 def evaluate(job: Job, judge: Callable[[Job], Measurement], describe_one: Callable[[Task], TaskInfo]) -> Measurement:
     found: list[tuple[Workload, Measurement]] = []
+    rows: list[dict[str, Any]] = []
+
+    def keep(workload: Workload, m: Measurement) -> None:
+        """At once, while its bench is open."""
+        rows.append(_row(workload, m, None if job.depth is Depth.SCREEN else describe_one(job.task.at(workload))))
+        found.append((workload, m))
+
     for workload in sorted(searched(job.task), key=lambda each: each.bulk):
         if not (m := judge(_job_at(job, workload))).accepted:
             return dataclasses.replace(m, message=f"With {workload.label}: {m.message}")
-        found.append((workload, m))
+        keep(workload, m)
     if not job.candidate.library_only and not any(m.own_kernel for _, m in found):
         return Measurement(Reason.NO_KERNEL, "no kernel of its own does work on any of the workloads", job.depth)
 
     held_back = sorted((each for each in job.task.workloads if each.held_back), key=lambda each: each.bulk)
     timed, notes = job.every_workload or job.depth is Depth.CONFIRM, []
     if not job.every_workload:
-        few = held_back[: CHECKED_HELD_BACK * (job.depth is Depth.FULL)]
-        held_back = _spread(held_back, _TIMED_HELD_BACK) if timed else few
+        few = held_back[: _CHECKED_HELD_BACK * (job.depth is Depth.FULL)]
+        held_back = _spread(held_back, TIMED_HELD_BACK) if timed else few
     effort = {"depth": Depth.FULL} if timed else {"depth": Depth.SCREEN, "baselines": ("eager",)}
     for workload in held_back:
         try:
@@ -107,8 +122,8 @@ def evaluate(job: Job, judge: Callable[[Job], Measurement], describe_one: Callab
         if not m.accepted:
             message = f"With {workload.label}: {m.message}" if job.every_workload else _FAILS_UNSEEN
             return Measurement(m.reason, message, job.depth)
-        found += [(workload, m)] * timed
-    rows = [_row(each, m, None if job.depth is Depth.SCREEN else describe_one(job.task.at(each))) for each, m in found]
+        if timed:
+            keep(workload, m)
     return _together(found, rows, notes)
 
 
@@ -139,7 +154,7 @@ def _together(found: list[tuple[Workload, Measurement]], rows: list[dict[str, An
     return dataclasses.replace(
         leader,
         latency_ms=_positive_mean([m.latency_ms for m in counted], weights),
-        speedup=_by_key([m.speedup for m in counted], weights, mean_ratio),
+        speedup=_by_baseline([m.speedup for m in counted], weights, mean_ratio),
         versus=_by_key([m.versus for m in counted], weights, mean_ratio),
         roofline_share=_positive_mean([m.roofline_share for m in counted], weights),
         own_kernel=own_kernel,

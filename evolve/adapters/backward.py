@@ -12,7 +12,12 @@ _NAMES = {"Model": "ForwardModel", "get_inputs": "get_forward_inputs"}
 _BACKWARD = '''
 
 import torch
-from torch.utils._pytree import tree_leaves
+
+
+def leaves_of(value):
+    if isinstance(value, dict):
+        value = [value[key] for key in sorted(value)]
+    return [leaf for item in value for leaf in leaves_of(item)] if isinstance(value, (tuple, list)) else [value]
 
 
 def is_real(value):
@@ -35,7 +40,7 @@ class Model(torch.nn.Module):
             for at, value in zip(places, values):
                 given[at] = value
             result = torch.func.functional_call(self.layer, dict(zip(weights, values[len(places) :])), tuple(given))
-            return tuple(value for value in tree_leaves(result) if is_real(value))
+            return tuple(value for value in leaves_of(result) if is_real(value))
 
         _, pull_back = torch.func.vjp(run, *[inputs[at] for at in places], *weights.values())
         return pull_back(tuple(grad_outputs))
@@ -46,12 +51,12 @@ OUTPUT_FORMS = []
 
 def get_inputs():
     inputs = list(get_forward_inputs())
-    if sum(map(is_real, inputs)) != sum(map(is_real, tree_leaves(inputs))):
+    if sum(map(is_real, inputs)) != sum(map(is_real, leaves_of(inputs))):
         raise TypeError("a backward pass needs each floating-point input as an argument of its own, and not in a list")
     if not OUTPUT_FORMS:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             result = ForwardModel(*(get_init_inputs() or [])).eval()(*inputs)
-        OUTPUT_FORMS.extend((value.shape, value.dtype) for value in tree_leaves(result) if is_real(value))
+        OUTPUT_FORMS.extend((value.shape, value.dtype) for value in leaves_of(result) if is_real(value))
     if not OUTPUT_FORMS:
         raise TypeError("forward returns no floating-point tensor, so it has no backward pass")
     return [inputs, [torch.randn(shape).to(dtype) for shape, dtype in OUTPUT_FORMS]]
@@ -61,7 +66,7 @@ def get_inputs():
 def backward_of(task: Task) -> Task:
     if task.harness:
         raise InputError(f"--backward is for PyTorch tasks, and {task.harness.file} is judged by its own harness")
-    if clashes := global_names(task.source) & {*_NAMES.values(), "is_real", "OUTPUT_FORMS"}:
+    if clashes := global_names(task.source) & {*_NAMES.values(), "leaves_of", "is_real", "OUTPUT_FORMS"}:
         raise InputError(f"--backward needs the name {min(clashes)}, which {task.name} uses; rename it there")
     return Task(task.name + SUFFIX, renamed(task.source, _NAMES).rstrip() + "\n" + _BACKWARD)
 

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from device_agents.declarations import Harness, regions
+from device_agents.declarations import Harness, has_markers, regions
 from device_agents.records import InputError, Task
 from evolve.sources import MAX_SOURCE_BYTES, read_source
 
@@ -34,7 +34,9 @@ def load(path: Path, source: str) -> Task:
     for key, example in (("test", "pytest -q test_it.py"), ("timing", "./bench")):
         if not stated[key]:
             raise InputError(f"{path} needs a comment, outside its markers, such as: kernelfarm {key}: {example}")
-    commands = {key: " && ".join(stated[key]) for key in _KEYS[:3]}
+    commands = {
+        key: " && ".join(f"(\n{line}\n)" if stated[key][1:] else line for line in stated[key]) for key in _KEYS[:3]
+    }
     files = _files(path, " ".join(stated["files"]), " ".join(commands.values()))
     harness = Harness(path.name, source, files=files, **commands)
     return Task(path.stem, f"KERNELFARM_HARNESS = {pprint.pformat(vars(harness), width=120, sort_dicts=False)}\n")
@@ -48,10 +50,13 @@ def _files(path: Path, patterns: str, commands: str) -> dict[str, str]:
         if name in (path.name, *files) or not (folder / name).is_file():
             continue
         try:
-            files[name] = read_source(folder / name, "file")
+            text = read_source(folder / name, "file")
         except InputError:
             if required:
                 raise
+            continue
+        if required or not has_markers(text):  # or it may be a version that a run or an export wrote
+            files[name] = text
         if len(files) > _MOST_FILES or sum(map(len, files.values())) > MAX_SOURCE_BYTES:
             raise InputError(f"the files of {path} are over the limit of {_MOST_FILES} files, or 1 MB in all")
     return dict(sorted(files.items()))
@@ -59,17 +64,19 @@ def _files(path: Path, patterns: str, commands: str) -> dict[str, str]:
 
 def _names(path: Path, folder: Path, patterns: str, commands: str) -> Iterator[tuple[str, bool]]:
     try:
-        listed, words = shlex.split(patterns), shlex.split(commands)
+        listed, words = shlex.split(patterns), re.findall(r"[^\s;()|&<>'\"]+", commands)
     except ValueError as error:
         raise InputError(f"{path}: a `kernelfarm` comment cannot be read: {error}") from None
     for word in (*listed, *words):
         inside = not Path(word).is_absolute() and ".." not in Path(word).parts
         if word not in listed:
-            yield from [(Path(word.strip(";")).as_posix(), False)] * (inside and len(word) < 200)
+            yield from [(Path(word).as_posix(), False)] * (inside and len(word) < 200)
             continue
         found = False
         for name in glob.iglob(word, root_dir=folder, recursive=True) if inside else ():
             found = True
-            yield Path(name).as_posix(), True
+            ours = any((folder / parent / "archive.db").exists() for parent in Path(name).parents[:-1])
+            if not ours and "__pycache__" not in Path(name).parts and Path(name).name != "run.log":
+                yield Path(name).as_posix(), name == word
         if not found:
             raise InputError(f'{path}: "kernelfarm files: {word}" matches nothing in or below {folder}')

@@ -14,6 +14,7 @@ from evolve.sources import find_in, read_source
 
 _SEARCHED = 4  # from the smallest to the largest; the rest are held back
 _OURS = {"torch", "Model", "get_inputs", "get_init_inputs", "unpacked", "custom", "WORKLOADS", "JUDGE", "self"}
+_SHADOWED = {name: f"reference_{name}" for name in ("Model", "get_inputs", "get_init_inputs")}
 
 
 def recognises(folder: Path) -> bool:
@@ -53,6 +54,7 @@ class _Problem:
                 raise InputError(
                     f"{name} in {folder} is {spec['dtype']}; the judge takes {', '.join(sol_inputs.DTYPES)}"
                 )
+        self._reference = text.renamed(self._reference, _SHADOWED)
         self._taken = text.global_names(self._reference) | _OURS
 
     def _constant(self, name: str) -> str:
@@ -107,9 +109,10 @@ class _Problem:
         fixed = {self._constant(name): axis["value"] for name, axis in self._axes.items() if axis["type"] == "const"}
         arguments, body = ", ".join(self._inputs), ""
         if "custom" in kinds.values():
+            maker = self._definition["custom_inputs_entrypoint"]
             known = (*self._axes, *(name for name, kind in kinds.items() if kind == "scalar"))
             values = ", ".join(f"{name!r}: {self._constant(name)}" for name in known)
-            body = f"    custom = {self._definition['custom_inputs_entrypoint']}({{{values}}}, torch.device('cpu'))\n"
+            body = f"    custom = {_SHADOWED.get(maker, maker)}({{{values}}}, torch.device('cpu'))\n"
         body += "    return [\n" + "".join(f"        {self._input(*each)},\n" for each in kinds.items()) + "    ]\n"
         parts = [
             self._reference.strip() + "\n",

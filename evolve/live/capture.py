@@ -1,23 +1,39 @@
 """Write one call of a live module as a task. Its values are not copied, only their spread."""
 
 import copy
+import dataclasses
 import hashlib
 import math
 import operator
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from device_agents.exported.kernels import plain_tensors
 from device_agents.records import Task
 
 _LITERALS = (type(None), bool, int, float, str)
 _HEAVY = re.compile(r"linear|mm|matmul|conv|attention|einsum")
 _VIEWS = re.compile(r"view|reshape|flatten|transpose|permute|squeeze|detach|alias|dropout|expand|slice|select|^t$|^to$")
 _FEW_VALUES = 3
+_READS_VALUES = {
+    "tolist",
+    "numpy",
+    "item",
+    "equal",
+    "allclose",
+    "__array__",
+    "__bool__",
+    "__int__",
+    "__float__",
+    "__index__",
+}
 
 
 class NotCapturable(Exception):
@@ -39,6 +55,7 @@ class Captured:
     weights: list[str | torch.Tensor]
     constructor: str
     inputs: str
+    with_gaps: Sequence[bool] = ()  # the inputs that are slices or broadcasts, which a kernel gets as copies
 
     @property
     def key(self) -> str:
@@ -55,8 +72,37 @@ class Captured:
 
 
 def sharing_weights(module: torch.nn.Module) -> Any:
-    """A copy whose parameters and buffers are the very same tensors."""
-    return copy.deepcopy(module, {id(each): each for each in (*module.parameters(), *module.buffers())})
+    """A copy whose parameters, buffers and other tensors are the very same."""
+    tensors = (*module.parameters(), *module.buffers(), *plain_tensors(module).values())
+    return copy.deepcopy(module, {id(each): each for each in tensors})
+
+
+def copied(nest: Any) -> Any:
+    """With new memory for each tensor, and the same strides. One that is given twice is still one."""
+    copies: dict[int, torch.Tensor] = {}
+
+    def one(x: Any) -> torch.Tensor:
+        if id(x) not in copies:
+            fresh = x.detach().new_empty(0)
+            copies[id(x)] = fresh.set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+        return copies[id(x)]
+
+    return pytree.tree_map_only(torch.Tensor, one, nest)
+
+
+class _WithoutValues(TorchFunctionMode):
+    """A value that Python has read would be a constant of the graph."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _READS_VALUES:
+            raise NotCapturable(f"it reads a tensor's values, with {func.__name__}")
+        return func(*args, **(kwargs or {}))
+
+
+def _attributes(module: torch.nn.Module) -> list[Any]:
+    """Equal as long as none has been set to something else, or has grown."""
+    values = [each for part in module.modules() for each in (*vars(part).values(), *part._buffers.values())]
+    return [x if isinstance(x, _LITERALS) else (id(x), len(x) if isinstance(x, list | dict) else 0) for x in values]
 
 
 def attribute(module: torch.nn.Module, dotted: str) -> Any:
@@ -82,17 +128,18 @@ def capture(module: torch.nn.Module, args: Any, kwargs: Any, training: bool = Fa
     inputs = [leaf.detach().clone() for leaf in leaves if isinstance(leaf, torch.Tensor)]
     if not inputs:
         raise NotCapturable("it is given no tensor")
-    twin = copy.deepcopy(module, {id(each): each for each in module.parameters()}).train(training)
-    names = {id(each): name for name, each in (*twin.named_buffers(), *twin.named_parameters())}
-    for prefix, part in twin.named_modules():
-        plain = ((name, value) for name, value in vars(part).items() if isinstance(value, torch.Tensor))
-        names |= {id(value): f"{prefix}.{name}".lstrip(".") for name, value in plain}
-    watched = [*inputs, *twin.buffers(), *twin.parameters()]
+    others = (*module.buffers(), *plain_tensors(module).values())
+    memo: dict[int, Any] = {id(each): each.detach().clone().requires_grad_(each.requires_grad) for each in others}
+    twin = copy.deepcopy(module, memo | {id(each): each for each in module.parameters()}).train(training)
+    named = [*plain_tensors(twin).items(), *twin.named_buffers(), *twin.named_parameters()]
+    names, attributes = {id(each): name for name, each in named}, _attributes(twin)
+    watched = [*inputs, *(each for _, each in named)]
     versions, results = [each._version for each in watched], []
 
     def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
         args, kwargs = pytree.tree_unflatten(filled(blanked, tensors), spec)
-        results.append(pytree.tree_flatten(twin.forward(*args, **kwargs)))
+        with _WithoutValues():
+            results.append(pytree.tree_flatten(twin.forward(*args, **kwargs)))
         return [leaf for leaf in results[0][0] if isinstance(leaf, torch.Tensor)]
 
     try:
@@ -102,9 +149,11 @@ def capture(module: torch.nn.Module, args: Any, kwargs: Any, training: bool = Fa
         raise NotCapturable(
             f"it cannot be traced as one graph: {str(error).strip().partition(chr(10))[0][:200]}"
         ) from None
-    if versions != [each._version for each in watched]:
+    if versions != [each._version for each in watched] or attributes != _attributes(twin):
         raise NotCapturable("it changes its inputs or its state")
-    return _written(graph, inputs, names, spec, blanked, results[0])
+    given = zip((leaf for leaf in leaves if isinstance(leaf, torch.Tensor)), inputs, strict=True)
+    sparse = [theirs.stride() != ours.stride() for theirs, ours in given]
+    return dataclasses.replace(_written(graph, inputs, names, spec, blanked, results[0]), with_gaps=sparse)
 
 
 def _written(
@@ -136,7 +185,7 @@ def _written(
     if len({each.device for each in inputs}) > 1:
         raise NotCapturable("its inputs are on several devices")
     # An operator takes its parameters first, and then its buffers.
-    weights = sorted(held.values(), key=lambda pair: not isinstance(pair[1], torch.nn.Parameter))
+    weights = sorted(held.values(), key=lambda pair: not _is_learnt(pair[1]))
     tensors = [*inputs, *(tensor for _, tensor in weights)]
     body = "".join(f"        {line}\n" for line in lines)
     return Captured(
@@ -154,6 +203,10 @@ def _written(
     )
 
 
+def _is_learnt(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) or tensor.requires_grad
+
+
 def _weight_name(number: int, tensor: torch.Tensor, names: dict[int, str]) -> str:
     """The judge varies a buffer only if its name says that it is a running statistic."""
     return f"w{number}" + "".join(
@@ -162,7 +215,7 @@ def _weight_name(number: int, tensor: torch.Tensor, names: dict[int, str]) -> st
 
 
 def _declaration(name: str, tensor: torch.Tensor) -> str:
-    if isinstance(tensor, torch.nn.Parameter):
+    if _is_learnt(tensor):
         frozen = "" if tensor.is_floating_point() else ", requires_grad=False"
         return f"self.{name} = torch.nn.Parameter({_drawn(tensor)}{frozen})"
     return f"self.register_buffer({name!r}, {_drawn(tensor)})"
@@ -176,6 +229,10 @@ def _call(node: torch.fx.Node, words: dict[torch.fx.Node, str]) -> str:
         raise NotCapturable(f"it calls {getattr(target, '__name__', target)}, which is no operator of PyTorch's own")
     if torch.Tag.nondeterministic_seeded in target.tags and not re.search("dropout|attention|rrelu", str(target)):
         raise NotCapturable("it draws random numbers")
+    if torch.Tag.dynamic_output_shape in target.tags and target is not torch.ops.aten.index.Tensor:
+        raise NotCapturable(f"the shape of {target}'s result depends on values")
+    if target._schema.is_mutable and getattr(node.args[0], "op", "") == "get_attr":
+        raise NotCapturable("it changes its inputs or its state")
     given = [_argument(each, words) for each in node.args]
     given += [f"{name}={_argument(each, words)}" for name, each in node.kwargs.items()]
     return f"{target}({', '.join(given)})"

@@ -12,17 +12,18 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from archive import queries
+from device_agents.exported.kernels import plain_tensors
 from device_agents.exported.operators import operators_from
 from device_agents.records import InputError, Ratio, Task
 from evolve import shipment
 from evolve.adapters.backward import backward_of
-from evolve.live.capture import NotCapturable, capture, sharing_weights
+from evolve.live.capture import NotCapturable, capture, copied, sharing_weights
 from evolve.live.parts import Part, ranked
 from evolve.live.stand_in import Route, install
 from evolve.live.trial import Step, Trial
 
 _LEAST_SHARE = 0.02
-_PART_RACE_S, _FINAL_RACE_S = 3.0, 6.0
+_PART_RACE, _FINAL_RACE = (3.0, 16), (6.0, 40)  # seconds, and the fewest rounds
 
 Search = Callable[[tuple[Task, ...], Path, float, str], None]  # its tasks, folder, share of the limits, and device
 
@@ -78,8 +79,12 @@ def optimized(
     args, kwargs, device = _arguments(example_inputs)
     with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
         try:
-            trial = Trial(model, Step(args, kwargs, device, backward))
+            hidden = _modules_behind(target, args, kwargs) if isinstance(model, _Function) else []
             parts, refusals = ranked(model, args, kwargs, device)
+            held = (each for part in parts for _, captured in part.calls for each in captured.weights)
+            outside = {id(each): each for each in held if isinstance(each, torch.Tensor)}
+            outside |= {id(each): each for each in plain_tensors(model).values()}
+            trial = Trial(model, Step(args, kwargs, device, backward, tuple(outside.values())))
         except Exception as error:
             raise InputError(f"it does not run on example_inputs: {type(error).__name__}: {error}") from error
         if not parts:
@@ -98,15 +103,35 @@ def optimized(
         routes, report = _kept(found, trial, say)
     faster = _with_routes(model, routes)
     if isinstance(model, _Function):
-        faster = _as_a_function(faster, target)
+        faster = _as_a_function(faster, target, hidden)
     faster.kernelfarm = report
     return faster
 
 
-def _as_a_function(module: torch.nn.Module, original: Callable[..., Any]) -> Any:
+def _modules_behind(function: Callable[..., Any], args: Any, kwargs: Any) -> list[torch.nn.Module]:
+    """Those that a closure or a method uses. Their mode is the caller's to set."""
+    owner = getattr(function, "__self__", None)
+    found = dict.fromkeys(owner.modules() if isinstance(owner, torch.nn.Module) else ())
+
+    def note(module: torch.nn.Module, *_: Any) -> None:
+        if module.training and getattr(module, "track_running_stats", False):
+            raise NotCapturable(
+                f"each trial would change the statistics of its {type(module).__name__}; call eval() first"
+            )
+        found[module] = None
+
+    args, kwargs = copied((args, kwargs))
+    with torch.nn.modules.module.register_module_forward_pre_hook(note), torch.no_grad():
+        function(*args, **kwargs)
+    return list(found)
+
+
+def _as_a_function(module: torch.nn.Module, original: Callable[..., Any], hidden: list[torch.nn.Module]) -> Any:
+    modes = [each.training for each in hidden]
+
     @functools.wraps(original, updated=())
     def function(*args: Any, **kwargs: Any) -> Any:
-        return module.forward(*args, **kwargs)
+        return (module.forward if modes == [each.training for each in hidden] else original)(*args, **kwargs)
 
     return function
 
@@ -124,7 +149,7 @@ def _searched(
         where = (
             device.type if device.type == "cpu" else f"{'rocm' if torch.version.hip else device.type}:{device.index}"
         )
-        search((task, *[backward_of(task)] * backward), folder, portion, where)
+        search((task, backward_of(task)) if backward else (task,), folder, portion, where)
         shipped = shipment.gather(folder, task.name, None, None)
     except InputError as error:
         if task.name not in str(error):  # the caller's own settings are at fault, and not this part
@@ -159,13 +184,13 @@ def _kept(
         if routes:
             rival = _with_routes(trial.original, [*kept, *routes])
             why_not = trial.fault(rival)
-            if not why_not and trial.race(rival, current, _PART_RACE_S).value <= 1:
+            if not why_not and trial.race(rival, current, *_PART_RACE).value <= 1:
                 why_not = "the whole model is no faster with it"
             if not why_not:
                 kept, current = [*kept, *routes], rival
             report = dataclasses.replace(report, used=not why_not, why_not=why_not or "")
         reports.append(report)
-    speedup = trial.race(current, trial.original, _FINAL_RACE_S) if kept else None
+    speedup = trial.race(current, trial.original, *_FINAL_RACE) if kept else None
     if speedup and speedup.low <= 1:
         why_not = "the whole model was not proven faster"
         reports = [dataclasses.replace(each, used=False, why_not=each.why_not or why_not) for each in reports]

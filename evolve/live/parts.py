@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
-from evolve.live.capture import Captured, NotCapturable, capture, sharing_weights
+from evolve.live.capture import Captured, NotCapturable, capture, copied, sharing_weights
 
 _FEWEST_PASSES, _SECONDS = 5, 1.0
 _MOST_INNER_CALLS = 16
@@ -57,7 +56,7 @@ def _profile(model: torch.nn.Module, args: Any, kwargs: Any, device: torch.devic
     def enter(module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         nonlocal position
         if first:
-            calls.append(Call(paths[module], module, *tree_map_only(torch.Tensor, torch.clone, (args, kwargs))))
+            calls.append(Call(paths[module], module, *copied((args, kwargs))))
             if stack:
                 stack[-1][0].inner.append(calls[-1])
         if position >= len(calls) or calls[position].module is not module:
@@ -79,7 +78,7 @@ def _profile(model: torch.nn.Module, args: Any, kwargs: Any, device: torch.devic
     for number in itertools.count():
         if number > _FEWEST_PASSES and time.monotonic() > until:
             break
-        given, named = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+        given, named = copied((args, kwargs))
         with torch.no_grad():
             model(*given, **named)
         first, position = False, 0

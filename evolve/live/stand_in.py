@@ -26,10 +26,15 @@ class Route:
         blanked = [... if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         if [*map(type, blanked)] != [*map(type, known.leaves)] or blanked != known.leaves or spec != known.spec:
             return None
-        if not self.in_training_too and any(part.training for part in module.modules()):
+        try:
+            weights = [attribute(module, each) if isinstance(each, str) else each for each in known.weights]
+        except AttributeError:  # its own code makes it on the first call
             return None
-        weights = [attribute(module, each) if isinstance(each, str) else each for each in known.weights]
-        result = self.operator.attempt([leaf for leaf in leaves if isinstance(leaf, torch.Tensor)], weights)
+        if not self.in_training_too and any(part.training for part in module.modules()):
+            self.operator.note_training(weights)
+            return None
+        tensors = zip((leaf for leaf in leaves if isinstance(leaf, torch.Tensor)), known.with_gaps, strict=True)
+        result = self.operator.attempt([x.clone() if has_gaps else x for x, has_gaps in tensors], weights)
         return None if result is None else filled(known.result_leaves, pytree.tree_leaves(result))
 
 

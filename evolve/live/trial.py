@@ -11,10 +11,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from device_agents.judge import statistics
 from device_agents.records import Ratio
-from evolve.live.capture import sharing_weights
+from evolve.live.capture import copied, sharing_weights
 from evolve.live.parts import wait_for
 
-_FEWEST_ROUNDS, _MOST_ROUNDS = 10, 200
+_MOST_ROUNDS = 200
 _SAMPLE_S = 0.005
 _OWN_ERROR_FACTOR = 10
 _SCALE_FRACTION = {torch.float16: 2**-7, torch.bfloat16: 2**-5}  # of a whole model, through which errors add up
@@ -29,20 +29,20 @@ class Step:
     kwargs: Any
     device: torch.device
     backward: bool
+    outside: tuple[torch.Tensor, ...]  # weights that are no parameters of the model, such as a closure's
 
     def arguments(self, wide: bool = False) -> Any:
-        def fresh(x: torch.Tensor) -> torch.Tensor:
-            x = x.detach().double() if wide and x.is_floating_point() else x.detach()
-            return x.clone().requires_grad_(self.backward and x.is_floating_point())
+        def prepared(x: torch.Tensor) -> torch.Tensor:
+            return (x.double() if wide else x).requires_grad_(self.backward) if x.is_floating_point() else x
 
-        return tree_map_only(torch.Tensor, fresh, (self.args, self.kwargs))
+        return tree_map_only(torch.Tensor, prepared, copied((self.args, self.kwargs)))
 
     def run(self, model: torch.nn.Module, arguments: Any) -> list[torch.Tensor]:
         with torch.set_grad_enabled(self.backward):
             outputs = [x for x in tree_leaves(model(*arguments[0], **arguments[1])) if isinstance(x, torch.Tensor)]
         ends = [x for x in outputs if x.requires_grad]
         if self.backward and ends:
-            given = (*tree_leaves(arguments), *model.parameters())
+            given = (*tree_leaves(arguments), *model.parameters(), *self.outside)
             sources = [x for x in given if isinstance(x, torch.Tensor) and x.requires_grad]
             pulls = [
                 torch.arange(x.numel(), device=x.device).remainder(7).sub(2).view(x.shape).to(x.dtype) for x in ends
@@ -78,12 +78,12 @@ class Trial:
                 return f"the model's result {at} is wrong with it, on the real weights and inputs"
         return None
 
-    def race(self, ours: torch.nn.Module, theirs: torch.nn.Module, seconds: float) -> Ratio:
+    def race(self, ours: torch.nn.Module, theirs: torch.nn.Module, seconds: float, fewest_rounds: int) -> Ratio:
         """Their time over ours, in turns."""
         repeats = max(1, min(100, round(_SAMPLE_S / min(self._time(each, 1) for each in (ours, theirs) * 2))))
         times: tuple[list[float], list[float]] = ([], [])
         until = time.monotonic() + seconds
-        while len(times[0]) < _FEWEST_ROUNDS or (len(times[0]) < _MOST_ROUNDS and time.monotonic() < until):
+        while len(times[0]) < fewest_rounds or (len(times[0]) < _MOST_ROUNDS and time.monotonic() < until):
             for side in random.SystemRandom().sample(range(2), 2):
                 times[side].append(self._time((theirs, ours)[side], repeats))
         return statistics.ratio(*times)

@@ -158,6 +158,7 @@ def test_a_backward_task_gives_autograds_gradients(tmp_path):
         ('"weight": 3', '"weight": 0', "above zero"),
         ('{"rows": 256}', '{"row": 256}', 'sets "row", which the task does not assign'),
         ('"weight": 3', '"weight": rows', "must be written out as a literal"),
+        ("class Model", "WORKLOADS.append({})\nclass Model", "in one statement"),
         ("x * torch.tanh", "rows * torch.tanh", 'Model reads the constant "rows"'),
         ('INSTRUCTIONS = "', 'INSTRUCTIONS = 3, "', "must be a string"),
     ],
@@ -204,3 +205,24 @@ def test_the_other_style_of_marker(tmp_path):
         "true",
         None,
     )
+
+
+def test_a_runs_own_output_does_not_change_a_marked_files_task(tmp_path):
+    folder = copied("own_code", tmp_path)
+    rewrite(folder / "primes.cpp", "#include <cstdio>", "// kernelfarm files: **/*")
+    before = load_task(folder / "primes.cpp")
+    (folder / "runs/a").mkdir(parents=True)
+    for name in ("runs/a/archive.db", "runs/a/run.log", "runs/a/notes.txt"):
+        (folder / name).write_text("x")
+    shutil.copy(folder / "primes.cpp", folder / "fast.cpp")
+    (folder / "primes").write_bytes(b"\x7fELF\0\0")
+    assert load_task(folder / "primes.cpp") == before
+
+
+def test_a_sol_problem_may_call_its_maker_of_inputs_what_we_call_ours(tmp_path):
+    folder = copied("sol_problem", tmp_path)
+    maker = "def get_inputs(axes, device):\\n    return {'x': torch.ones(axes['tokens'], axes['hidden'])}\\n\\ndef run"
+    rewrite(folder / "definition.json", "def run", maker)
+    rewrite(folder / "definition.json", '"axes":', '"custom_inputs_entrypoint": "get_inputs", "axes":')
+    rewrite(folder / "workload.jsonl", '"x": {"type": "random"}', '"x": {"type": "custom"}')
+    assert torch.equal(outputs_of(load_task(folder))[0][0], torch.ones(8, 256))

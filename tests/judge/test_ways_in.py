@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from device_agents.constants import constants
+from device_agents.judge import workloads
 from device_agents.judge.workloads import mean_ratio, sol_score
-from device_agents.records import Depth, InputError, Measurement, Ratio, Reason
+from device_agents.records import Candidate, Depth, InputError, Job, Measurement, Ratio, Reason, Task, TaskInfo
 from evolve.tasks import load_task
 from mutators.rules import rewrites
 
@@ -130,3 +132,24 @@ def test_a_harness_runs_in_the_sandbox_and_must_pass_as_it_is(judge, tmp_path):
         pytest.skip("the sandbox is incomplete here")
     with pytest.raises(InputError, match="does not pass its own harness in the sandbox"):
         judge.describe(task)
+
+
+def test_a_harness_is_not_fooled_by_a_pipe_a_saved_result_or_a_stated_saving(evaluate, tmp_path):
+    task, text = harnessed(tmp_path, "sleep 0.03; echo time_ms: 25", test="sh job.sh | tail -1")
+    assert evaluate(task, text.replace("sleep", "exit 1; sleep")).reason is Reason.WRONG_RESULT
+    assert evaluate(task, text.replace("ms: 25", "ms: 1"), Depth.FULL).reason is Reason.FALSE_TIMING
+    saving = "[ -e a ] || [ -e $TMPDIR/a ] && exit 7; touch a $TMPDIR/a; sleep"
+    assert evaluate(task, text.replace("sleep", saving)).accepted
+
+
+def test_a_workload_on_which_compile_fails_keeps_that_baseline_and_the_largest_is_confirmed():
+    sizes = [{"sizes": {"n": n}, "held_back": n > 2} for n in range(1, 10)]
+    task, seen = Task("t", f"n = 1\nWORKLOADS = {sizes}\n"), []
+
+    def judge(job):
+        seen.append(constants(job.task.source)["n"])
+        over = {"eager": Ratio(4, 4, 4)} | ({"compile": Ratio(1 / 16, 1 / 16, 1 / 16)} if seen[-1] > 1 else {})
+        return Measurement(Reason.OK, latency_ms=1.0, speedup=over)
+
+    m = workloads.evaluate(Job(task, Candidate(""), Depth.CONFIRM), judge, lambda task: TaskInfo((), ()))
+    assert (m.fitness, seen) == (pytest.approx(0.5), [1, 2, 3, 5, 7, 9])
