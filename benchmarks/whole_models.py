@@ -5,12 +5,15 @@ did not see.
 """
 
 import argparse
+import copy
+import math
 import statistics
 import time
 from pathlib import Path
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 import evolve
 
@@ -71,38 +74,52 @@ def logits(result):
 
 
 @torch.no_grad()
-def compare(contenders, draw, rounds):
-    """Median milliseconds, and the largest difference from eager as a share of the output's scale."""
-    times, errors = {name: [] for name in contenders}, dict.fromkeys(contenders, 0.0)
+def milliseconds(contenders, draw, rounds):
+    times = {name: [] for name in contenders}
     for _ in range(3 + rounds):
-        inputs, results = draw(), {}
+        inputs = draw()
         for name, model in contenders.items():
             began = time.perf_counter()
-            results[name] = logits(model(**inputs))
+            model(**inputs)
             times[name].append(1e3 * (time.perf_counter() - began))
-            error = (results[name] - results["eager"]).abs().max() / results["eager"].abs().max()
-            errors[name] = max(errors[name], float(error))
-    return {name: statistics.median(each[3:]) for name, each in times.items()}, errors
+    return {name: statistics.median(each[3:]) for name, each in times.items()}
+
+
+@torch.no_grad()
+def worst_errors(contenders, draw, rounds):
+    """Against float64, as a share of the output's scale. On some inputs eager's own is thirty times its usual."""
+    exact, errors = copy.deepcopy(contenders["eager"]).double(), dict.fromkeys(contenders, 0.0)
+    for _ in range(rounds):
+        inputs = draw()
+        truth = logits(
+            exact(**tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, inputs))
+        )
+        for name, model in contenders.items():
+            error = (logits(model(**inputs)) - truth).abs().max() / truth.abs().max()
+            errors[name] = max(errors[name], float(error.nan_to_num(math.inf)))
+    return errors
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(MODELS)}; by default, both")
-    parser.add_argument("--time", default="4m", help="for each model's searches")
+    parser.add_argument("--time", default="5m", help="for each model's searches")
     parser.add_argument("--parts", type=int, default=4)
     parser.add_argument("--out", type=Path, help="keep the campaigns here")
     parser.add_argument("--rounds", type=int, default=30)
     options = parser.parse_args()
-    print("| Model | Eager ms | `torch.compile` ms | Ours ms | Over eager | Over `torch.compile` | Difference |")
+    print("| Model | Eager ms | `torch.compile` ms | Ours ms | Over eager | Over `torch.compile` |")
     for name in options.models or MODELS:
         model, draw = MODELS[name]()
         out = options.out and options.out / name
         fast = evolve.optimize(model.eval(), draw(), time=options.time, parts=options.parts, out=out)
-        ms, errors = compare({"eager": model, "compile": torch.compile(model), "ours": fast}, draw, options.rounds)
+        contenders = {"eager": model, "compile": torch.compile(model), "ours": fast}
+        ms, errors = milliseconds(contenders, draw, options.rounds), worst_errors(contenders, draw, options.rounds)
         ratios = " | ".join(f"{ms[other] / ms['ours']:.2f}x" for other in ("eager", "compile"))
-        print(f"| {name} | {' | '.join(f'{each:.1f}' for each in ms.values())} | {ratios} | {errors['ours']:.0e} |")
-        print(f"torch.compile differs by {errors['compile']:.0e}.", *fast.kernelfarm.parts, sep="\n", flush=True)
-        assert errors["ours"] < 1e-4, "the outputs do not match"
+        print(f"| {name} | {' | '.join(f'{each:.1f}' for each in ms.values())} | {ratios} |")
+        print("Worst errors:", ", ".join(f"{who} {error:.1e}" for who, error in errors.items()))
+        print(*fast.kernelfarm.parts, sep="\n", flush=True)
+        assert errors["ours"] <= 10 * errors["eager"], "the outputs do not match"
 
 
 if __name__ == "__main__":

@@ -36,11 +36,15 @@ def variant(source, serial):
 
 
 class Author:
-    """Answers every kind of prompt, and numbers each reply. A share of them, `mishaps`, is of no use or fails."""
+    """Answers every kind of prompt, and numbers each reply. A share of them, `mishaps`, is of no use or fails.
+
+    Mishaps come in turn, so that a short run has each kind however its calls interleave.
+    """
 
     def __init__(self, sources=(TINY,), mishaps=0.0, templates=0.0):
         self._sources, self._mishaps, self._serials = sources, mishaps, itertools.count(1)
         self._templates, self.sent = templates, 0
+        self._kernels, self._latest = itertools.count(1), sources[0]
 
     def __call__(self, operation, messages):
         self.sent = serial = next(self._serials)
@@ -57,19 +61,18 @@ class Author:
         if operation == "plans":
             return "\n".join(f"Idea (1.{rng.randrange(1, 9)}x): {words()}" for _ in range(3))
 
-        def kernel_of(serial):
-            return variant(self._sources[serial % len(self._sources)], serial)
-
-        source = kernel_of(serial)
-        match rng.randrange(3) if rng.random() < self._mishaps else None:
+        source, number = variant(self._sources[serial % len(self._sources)], serial), next(self._kernels)
+        mishap = int(number * self._mishaps)
+        match mishap % 3 if mishap > int((number - 1) * self._mishaps) else None:
             case 0:
                 return "I would rather not."
             case 1:
-                source = kernel_of(max(serial - 7, 1)) + "# the same again\n"
+                return fenced(self._latest + "# the same again\n")
             case 2:
                 source += f"FAILS = '{rng.choice(['compile_error', 'wrong_result', 'crash', 'timeout'])}'\n"
         if rng.random() < self._templates:
             source += f'PARAMS = {{"TILE": 1}}\nCHOICES = {{"TILE": {[1, *sorted(rng.sample(range(2, 99), 9))]}}}\n'
+        self._latest = source
         return fenced(source).replace("a change", words(), 1)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from resource import RUSAGE_SELF, getrusage
 from typing import Any
 
@@ -57,7 +57,9 @@ class Scout:
             peak[dtype] = 2 * side**3 / quickest(torch.mm, a, b, out=out)
         return {"bandwidth": bandwidth, "peak": peak}
 
-    def seeds(self, source: str, backend: str, allow_tf32: bool, other_sizes: list[str]) -> list[tuple[str, str]]:
+    def seeds(
+        self, source: str, backend: str, allow_tf32: bool, other_sizes: Sequence[str] = ()
+    ) -> list[tuple[str, str]]:
         from device_agents import inductor
 
         BACKENDS[backend].prepare(allow_tf32)

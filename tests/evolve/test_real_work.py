@@ -85,7 +85,8 @@ def test_a_users_own_code_is_searched_under_their_harness(out):
     assert "your harness" in done.stdout and "best.cpp" in done.stdout
     assert "test_it_counts" in llm.requests[0]["messages"][0]["content"]
     assert "outside them" in query(out, "SELECT message FROM proposals WHERE state = 'unparsable'")[0][0]
-    assert query(out, "SELECT reason FROM attempts ORDER BY judged_at") == [("ok",), ("wrong_result",), ("ok",)]
+    verdicts = query(out, "SELECT reason FROM proposals WHERE state = 'judged' ORDER BY llm_call")
+    assert verdicts == [("ok",), ("wrong_result",), ("ok",)]
     best = evolve.status(out).best
     assert (best.judged_by, best.confirmed) == ("your harness", True) and best.speedup["original"] > 1.5
     assert "crossed" in (out / "best.cpp").read_text() == evolve.export(out, "fast.cpp").read_text()

@@ -26,7 +26,7 @@ def test_further_candidates_hold_no_more_processes_descriptors_or_folders(judge,
 
 
 def test_only_the_latest_tasks_stay_open(judge, monkeypatch):
-    monkeypatch.setattr("device_agents.judge.benches._KEPT_IDLE", 1)
+    monkeypatch.setattr(judge._benches, "_kept", 1)
     tasks = [task(f"x + {number}") for number in range(2)]
     for each in tasks:
         judge.describe(each)
