@@ -87,7 +87,7 @@ def test_a_repeated_point_gets_its_median(read):
         (CLEAN.replace("32,1,rows,ok,4", "32,1"), "line 5: expected 5 values.*found 2"),
         (CLEAN.replace("32,", ","), "line 5: tile has no value"),
         (CLEAN.replace("columns", "é").encode("latin-1"), "line 4: .*save it as UTF-8"),
-        (gzip.compress(CLEAN.encode())[:-12], "damaged or incomplete gzip"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "damaged or incomplete gzip"),
         (b"PK\x03\x04\x14\x00\x00\x00", "binary file"),
     ],
 )
