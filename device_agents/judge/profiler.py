@@ -12,7 +12,7 @@ from device_agents.judge.breakdown import Breakdown
 
 _SAMPLED_NS, _WATCHED_NS = 20e6, 5e6  # for how long a short call is repeated
 _SAMPLES = 300  # of each thread
-_MOST_WATCHED = 5
+_MOST_WATCHED, _MOST_SAMPLED = 5, 4000  # calls
 
 
 class Profile:
@@ -28,7 +28,7 @@ class Profile:
             return
         call()  # caches and threads have gone cold
         watched = max(min(round(_WATCHED_NS / self._latency_ns), _MOST_WATCHED), 1)
-        self._sample(call, min(round(_SAMPLED_NS / self._latency_ns), 4000))
+        self._sample(call, min(round(_SAMPLED_NS / self._latency_ns), _MOST_SAMPLED))
         for _ in range(watched):
             self._watch()
 
@@ -42,12 +42,14 @@ class Profile:
             call()
             return
         with sampler.sampled(int(max(self._latency_ns * calls, _SAMPLED_NS) / _SAMPLES)) as self._threads:
-            before = getrusage(RUSAGE_SELF).ru_minflt
-            for _ in range(calls):
+            before, made, until_ns = getrusage(RUSAGE_SELF).ru_minflt, 0, perf_counter_ns() + _SAMPLED_NS
+            # A latency that was taken beside a busy neighbour asks for too few calls to be sampled.
+            while made < calls or (made < _MOST_SAMPLED and perf_counter_ns() < until_ns):
+                made += 1
                 started = perf_counter_ns()
                 call()
                 self._latency_ns = min(self._latency_ns, perf_counter_ns() - started)
-            self._page_faults = (getrusage(RUSAGE_SELF).ru_minflt - before) / calls
+            self._page_faults = (getrusage(RUSAGE_SELF).ru_minflt - before) / made
 
     def report(self, scratch: str) -> dict[str, Any]:
         quickest = min(self._watched, key=lambda each: each.total_ns)

@@ -9,8 +9,10 @@ import pytest
 
 from archive.records import Attempt
 from device_agents.baselines import baseline_source
+from device_agents.devices import BACKENDS
 from device_agents.judge import instruments, occupancy, sampler
 from device_agents.judge.judge import Judge
+from device_agents.judge.profiler import Profile
 from device_agents.languages.targets import TARGETS
 from device_agents.records import Candidate, Depth, Job, Problem
 from mutators.bottleneck import diagnose
@@ -88,6 +90,7 @@ def test_a_tile_too_large_for_the_registers_spills_and_a_small_one_does_not(judg
 
 
 @samples
+@pytest.mark.alone
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two cores")
 def test_a_kernel_on_one_thread_leaves_cores_idle(tmp_path, build_cache, monkeypatch):
     monkeypatch.setenv("KERNELFARM_CACHE", str(build_cache))
@@ -101,6 +104,12 @@ def test_a_kernel_on_one_thread_leaves_cores_idle(tmp_path, build_cache, monkeyp
         judge.close()
     assert found.name == "idle-cores" and "of the 2 threads" in found.finding
     assert evidence["profile"]["busy_threads"] > 1.3
+
+
+def test_calls_are_repeated_for_long_enough_when_the_latency_was_overstated():
+    calls = []
+    Profile(lambda: calls.append(None), BACKENDS["cpu"], latency_ms=15)
+    assert 100 < len(calls) <= 4002
 
 
 def test_library_operators_are_split_by_name_and_views_are_no_launches(judge):
