@@ -3,9 +3,12 @@
 import ast
 import graphlib
 import keyword
+import math
 import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt, TypeAdapter, ValidationError
 
 from device_agents.declarations import Workload
 from device_agents.records import InputError, Task
@@ -15,6 +18,9 @@ from evolve.sources import find_in, read_source
 _SEARCHED = 4  # from the smallest to the largest; the rest are held back
 _OURS = {"torch", "Model", "get_inputs", "get_init_inputs", "unpacked", "custom", "WORKLOADS", "JUDGE", "self"}
 _SHADOWED = {name: f"reference_{name}" for name in ("Model", "get_inputs", "get_init_inputs")}
+_AXIS_TYPE = TypeAdapter[str](Literal["const", "var", "expr"]), "const, var or expr"
+_SIZE = TypeAdapter[int](NonNegativeInt), "a whole number, 0 or more"
+_SCALAR = TypeAdapter[float](int | Annotated[float, Field(ge=-math.inf)] | bool), "a number, true or false"
 
 
 def recognises(folder: Path) -> bool:
@@ -38,6 +44,14 @@ def load(folder: Path) -> Task:
         raise InputError(f"the SOL-ExecBench problem {folder} does not follow its schema: {error}") from None
 
 
+def _checked(value: Any, what: str, kind: tuple[TypeAdapter[Any], str]) -> Any:
+    """As that benchmark's own schema reads it, which takes 4.0 and "4" for a size of 4."""
+    try:
+        return kind[0].validate_python(value)
+    except ValidationError:
+        raise ValueError(f"{what} is {value!r:.40}; expected {kind[1]}") from None
+
+
 class _Problem:
     def __init__(self, folder: Path, definition: dict[str, Any]) -> None:
         self._folder, self._definition = folder, definition
@@ -49,6 +63,8 @@ class _Problem:
         for name in (*self._axes, *self._inputs, definition.get("custom_inputs_entrypoint") or "none"):
             if not name.isidentifier() or keyword.iskeyword(name):
                 raise InputError(f'{folder} has the name "{name[:40]}", which Python cannot use')
+        for name, axis in self._axes.items():
+            _checked(axis["type"], f"the type of the axis {name}", _AXIS_TYPE)
         for name, spec in (self._inputs | definition["outputs"]).items():
             if spec["dtype"] not in sol_inputs.DTYPES:
                 raise InputError(
@@ -60,11 +76,14 @@ class _Problem:
     def _constant(self, name: str) -> str:
         return f"{name}_value" if name in self._taken else name
 
+    def _of_type(self, kind: str) -> dict[str, Any]:
+        return {name: axis for name, axis in self._axes.items() if axis["type"] == kind}
+
     def _sizes(self, workload: dict[str, Any]) -> dict[str, Any]:
-        sizes = {name: workload["axes"][name] for name, axis in self._axes.items() if axis["type"] == "var"}
+        sizes = {name: _checked(workload["axes"][name], f"the axis {name}", _SIZE) for name in self._of_type("var")}
         for name, given in workload["inputs"].items():
             if given["type"] == "scalar":
-                sizes[name] = given["value"]
+                sizes[name] = _checked(given["value"], f"the scalar {name}", _SCALAR)
             elif given["type"] == "safetensors":
                 dtype = self._inputs[name]["dtype"]
                 sizes[name] = sol_inputs.stored(self._folder, given["path"], given["tensor_key"], dtype)
@@ -77,7 +96,7 @@ class _Problem:
 
     def _derived(self) -> str:
         names = {name: self._constant(name) for name in self._axes}
-        formulas = {name: axis["expression"] for name, axis in self._axes.items() if axis["type"] == "expr"}
+        formulas = {name: axis["expression"] for name, axis in self._of_type("expr").items()}
         for formula in formulas.values():
             if not re.fullmatch(r"[\w\s+*/%()-]+", formula) or set(re.findall(r"[^\W\d]\w*", formula)) - names.keys():
                 raise ValueError(f'"{formula[:80]}" is not arithmetic on its axes')
@@ -106,7 +125,10 @@ class _Problem:
         if any(each != kinds for each in others):
             raise ValueError("an input has one type in one workload, and another in the next")
         workloads = self._workloads(listed)
-        fixed = {self._constant(name): axis["value"] for name, axis in self._axes.items() if axis["type"] == "const"}
+        fixed = {
+            self._constant(name): _checked(axis["value"], f"the axis {name}", _SIZE)
+            for name, axis in self._of_type("const").items()
+        }
         arguments, body = ", ".join(self._inputs), ""
         if "custom" in kinds.values():
             maker = self._definition["custom_inputs_entrypoint"]

@@ -53,6 +53,14 @@ def test_a_sol_problem_has_its_axes_scalars_and_distributions():
     assert load_task(WAYS_IN / "sol_problem/definition.json").id == load_task(WAYS_IN / "sol_problem").id
 
 
+@pytest.mark.parametrize("form", ["{}.0", '"{}"'])
+def test_sol_sizes_may_have_a_point_or_quotes(form, tmp_path):
+    folder = copied("sol_problem", tmp_path)
+    rewrite(folder / "definition.json", '"value": 4', f'"value": {form.format(4)}')
+    rewrite(folder / "workload.jsonl", ": 96", f": {form.format(96)}")
+    assert load_task(folder) == load_task(WAYS_IN / "sol_problem")
+
+
 def test_of_many_sol_workloads_four_are_searched_from_end_to_end(tmp_path):
     listed = copied("sol_problem", tmp_path) / "workload.jsonl"
     line = listed.read_text().split("\n")[0]
@@ -83,6 +91,10 @@ def test_a_stored_sol_input_goes_into_the_task(tmp_path):
         ("sol_problem", "definition.json", '"float32"', '"float8_e5m2"', "x in .* is float8_e5m2"),
         ("sol_problem", "definition.json", "heads * 64", "open('x')", "not arithmetic on its axes"),
         ("sol_problem", "definition.json", "def run", "def go", "does not define run"),
+        ("sol_problem", "definition.json", '"const"', '"Const"', "axis heads is 'Const'; expected const, var or expr"),
+        ("sol_problem", "workload.jsonl", ": 96", ": 9.5", "the axis tokens is 9.5; expected a whole number"),
+        ("sol_problem", "workload.jsonl", "0.5", "NaN", "the scalar alpha is nan; expected a number"),
+        ("sol_problem", "workload.jsonl", "0.5", "null", "the scalar alpha is None; expected a number"),
         ("sol_problem", "workload.jsonl", '{"tokens": 96}', "{}", "does not give 'tokens'"),
         ("sol_problem", "workload.jsonl", '"tokens-96"', "x", "workload.jsonl, line 2: not valid JSON"),
         ("robust_task", "config_forward.json", '"start"', '"begin"', "sets begin, which neither"),
