@@ -20,7 +20,8 @@ _OURS = {"torch", "Model", "get_inputs", "get_init_inputs", "unpacked", "custom"
 _SHADOWED = {name: f"reference_{name}" for name in ("Model", "get_inputs", "get_init_inputs")}
 _AXIS_TYPE = TypeAdapter[str](Literal["const", "var", "expr"]), "const, var or expr"
 _SIZE = TypeAdapter[int](NonNegativeInt), "a whole number, 0 or more"
-_SCALAR = TypeAdapter[float](int | Annotated[float, Field(ge=-math.inf)] | bool), "a number, true or false"
+_NotNaN = Annotated[float, Field(ge=-math.inf)]
+_SCALAR = TypeAdapter[float](int | _NotNaN | bool), "a number, true or false"
 
 
 def recognises(folder: Path) -> bool:

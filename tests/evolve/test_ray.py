@@ -16,7 +16,6 @@ import pytest
 from device_agents.languages import LANGUAGES
 from device_agents.records import Device, InfrastructureError, InputError, Reason, Task, Toolchain
 from evolve.config import parse_duration
-from evolve.engine import Engine
 from evolve.ray_engine import RayEngine
 from mutators.rules import rewrites
 from tests.command import COMMAND, json_lines, query, wait_until
@@ -234,7 +233,7 @@ def test_the_search_goes_on_without_the_head_and_returns_to_it(tmp_path):
         head.kill()
         (tmp_path / "go").touch()
         assert [call.result() for call in calls] == [(value, "desk", False) for value in range(3)]
-        assert coordinator.width() == Engine().width
+        assert coordinator.width() == 4  # the coordinator's own threads
         cluster.start_head()
         cluster.join(desk, cpus=0)
         wait_until(lambda: len(coordinator.said) > 2, 240)
