@@ -40,8 +40,10 @@ _WORK: dict[str, tuple[type, Callable[["Judge", Any], Any]]] = {
     "Describe": (bodies.OnTask, lambda judge, b: judge.describe(b.task)),
     "Prepare": (bodies.Prepare, lambda judge, b: judge.prepare(b.task, b.baselines)),
     "Seed": (bodies.OnTask, lambda judge, b: judge.seeds(b.task)),
+    "Starters": (bodies.OnTask, lambda judge, b: judge.starters(b.task)),
     "Build": (bodies.Build, lambda judge, b: judge.build(b.task, b.source, b.target, b.timeout_s)),
     "Evaluate": (Job, lambda judge, job: judge.evaluate(job)),
+    "LineUp": (Job, lambda judge, job: judge.line_up(job)),
     "TimeTogether": (bodies.Race, lambda judge, b: judge.time_together(b.task, [*b.sources], b.baselines, b.timeout_s)),
 }
 _OPTIONS = (

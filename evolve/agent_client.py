@@ -155,13 +155,16 @@ class Remote:
     async def prepare(self, task: Task, baselines: tuple[str, ...]) -> TaskInfo:
         return from_plain(TaskInfo, await self._call("Prepare", {"task": task, "baselines": baselines}))
 
-    async def seeds(self, task: Task) -> tuple[list[tuple[str, str]], str]:
+    async def seeds(self, task: Task, starters: bool = False) -> tuple[list[tuple[str, str]], str]:
         """Pairs of a note and a source, and the reason if there are none."""
-        reply = await self._call("Seed", {"task": task})
+        reply = await self._call("Starters" if starters else "Seed", {"task": task})
         return [(note, source) for note, source in reply["seeds"]], reply["why_not"]
 
     async def evaluate(self, job: Job) -> Measurement:
         return from_plain(Measurement, await self._call("Evaluate", job))
+
+    async def line_up(self, job: Job) -> Measurement:
+        return from_plain(Measurement, await self._call("LineUp", job))
 
     async def time_together(
         self, task: Task, sources: list[str], baselines: tuple[str, ...], timeout_s: float

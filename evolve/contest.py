@@ -24,7 +24,7 @@ from evolve.pool import Pool
 from evolve.progress import speedups
 from evolve.seats import Need
 
-OUR_OWN = ("inductor", "rule", "parameters")  # these may lean on libraries alone, and then hold no cell
+OUR_OWN = ("inductor", "starter", "rule", "parameters")  # these may lean on libraries alone, and then hold no cell
 _MOST_REMATCHES = 3
 _REHEARSALS_KEPT = 256
 _DESK_PATIENCE_S = 120.0

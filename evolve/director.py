@@ -138,13 +138,19 @@ class Director:
 
     def _kinds(self, parent: Attempt, mate: Attempt | None, insists: bool) -> list[str]:
         """A compiler's output is a poor thing to edit, so the first kernel is written afresh."""
-        only_seeds = not self._has_written and not self._store.made_by("start")
+        only_seeds = not self._has_written and not self._store.made_by("start") and not self._is_a_starter(parent)
         if not insists and (only_seeds or not parent.measurement.own_kernel):
             return ["rewrite"]
         worthy = mate and (mate.measurement.fitness or 0) >= _WORTHY_MATE * (parent.measurement.fitness or 0)
         planner = self.experience.planner
         possible = {"crossover": mate and (worthy or insists), "plan": planner and planner.has_open()}
         return [kind for kind in _SHARES if possible.get(kind, True)]
+
+    def _is_a_starter(self, attempt: Attempt) -> bool:
+        """Or a tuned form of one."""
+        while attempt.mutator in ("parameters", "rule"):
+            attempt = self._store.attempt(attempt.parents[0])
+        return attempt.mutator == "starter"
 
     def _about(self, kind: str, choice: Choice, mate: Attempt | None, brief: bool) -> Question:
         problem, grid, experience = self.problem, self._store.grid, self.experience

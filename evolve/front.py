@@ -42,8 +42,8 @@ class Front:
         self.failure: Exception | None = None
         self.ready = False  # its baselines have been timed
         self._upgrades = Upgrades(store, self.contest)
-        # From TorchInductor, until they are handed to their search.
-        self._seeds: list[Proposal] | None = [] if means.tuning or task.harness else None
+        self._undrawn = [] if means.tuning or task.harness else ["starter", "inductor"]  # the quicker to draw first
+        self._seeds: list[Proposal] = []  # until they are handed to their search
         self._placed: set[str] = set()  # the languages whose first proposals have been handed to their search
         seed = means.config.search.seed
         self._rng = random.Random(None if seed is None else f"{seed} {store.tally.outcomes.total()} {self.need}")
@@ -118,7 +118,7 @@ class Front:
         if self.ready and not self.running.count("upgrade") and self._upgrades.owed():
             self.running.launch("upgrade", self._upgrades.measure_again(self.info.baseline_ms))
         search = self.searches.get(default_language(self.device.backend))
-        if search and self._seeds is None and not search.running.count("seeds"):
+        if search and self._undrawn and not search.running.count("seeds"):
             need = self.need_of(search)
             if self._means.pool.capacity(need):
                 search.running.launch("seeds", self._draw_seeds(need))
@@ -138,12 +138,16 @@ class Front:
         self.ready = True
 
     async def _draw_seeds(self, need: Need) -> None:
-        seeds: list[tuple[str, str]] = []
-        if not self.store.made_by("inductor"):
-            seeds, why_not = await self._means.pool.ask(need, lambda agent: agent.seeds(self.task))
-            if not seeds:
-                self.say(f"warning: TorchInductor gave no seed for this task: {why_not}")
-        self._seeds = [Proposal(source, "inductor", note=note) for note, source in seeds]
+        while self._undrawn:
+            if not self.store.made_by(mutator := self._undrawn[0]):
+                seeds, why_not = await self._means.pool.ask(need, lambda a: a.seeds(self.task, mutator == "starter"))
+                if not seeds and mutator == "inductor":
+                    self.say(f"warning: TorchInductor gave no seed for this task: {why_not}")
+                elif why_not:
+                    self.say(f"there is no starter kernel for this task: {why_not}")
+                self._seeds += [Proposal(source, mutator, note=note) for note, source in seeds]
+                self._means.wake()
+            self._undrawn.pop(0)
 
     def supply(self) -> None:
         """Once it is ready, give each new search its model, what an earlier run left, and its seeds."""

@@ -78,7 +78,8 @@ class KeylessLane(Lane):
         return None
 
     def _seeds(self) -> list[Attempt]:
-        return [seed for seed in self._store.made_by("inductor") if seed.language == self._language]
+        seeds = (*self._store.made_by("starter"), *self._store.made_by("inductor"))
+        return [seed for seed in seeds if seed.language == self._language]
 
     async def _vary(self, move: Move) -> Waiting | None:
         source, *mate = (parent.source for parent in move.parents)

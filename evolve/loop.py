@@ -148,7 +148,7 @@ class Loop:
             self._feed(fed := hungry)
         if self._admitting or any(f.running for f in self._live) or any(self._is_busy(s) for _, s in self._searches):
             ready = any(front.ready and not front.seeding for front in self._live)
-            seeding = "" if self._means.tuning else ", and seeding from TorchInductor"
+            seeding = "" if self._means.tuning else ", and drawing seeds"
             self._enter("searching" if ready else f"timing eager and torch.compile{seeding}")
         elif any(
             search.hungry and search.matters and self._pool.expects(front.need_of(search))

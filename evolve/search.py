@@ -25,7 +25,7 @@ from evolve.running import Running
 from evolve.seats import NoAgent
 from surrogate.learned import load_libraries
 
-SEEDS = ("start", "inductor")
+SEEDS = ("start", "starter", "inductor")
 _INEXACT_SEED = ("inductor", Reason.WRONG_RESULT)
 _WARY_AFTER = 8
 _QUEUED_PER_SLOT = 3
@@ -122,7 +122,7 @@ class Search:
         """Strong parents come first: the seeds, and then the rewrite of each that most often pays."""
         waiting = {each.proposal.mutator for each in self.backlog} if self._stage != "open" else set()
         if self._stage == "seeds" and not self.running and waiting.isdisjoint(SEEDS):
-            seeds = [each for mutator in SEEDS for each in self._store.made_by(mutator)]
+            seeds = [each for mutator in ("start", "inductor") for each in self._store.made_by(mutator)]
             # A seed that misses the tolerance is rewritten too, since the rules sum more carefully.
             run = [s for s in seeds if s.measurement.accepted or (s.mutator, s.measurement.reason) == _INEXACT_SEED]
             room = min(share - len(self.backlog) - bool(self.model), len(run))

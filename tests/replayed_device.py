@@ -91,6 +91,7 @@ class ReplayedDevice:
         self.seed, self.delay_s, self.kind, self.backend, self.languages = seed, delay_s, kind, backend, languages
         self.software = {"g++": "12"}
         self.jobs, self.busy, self.away, self.deaths = [], False, "", 0
+        self.races = []
         self.answering = threading.Event()  # while it is clear, no renewal is answered and no work is begun
         self.answering.set()
         self.address, self.token = f"127.0.0.1:{free_port()}", secrets.token_hex(8)
@@ -123,6 +124,9 @@ class ReplayedDevice:
     def prepare(self, task, baselines):
         return self.describe(task)
 
+    def starters(self, task):
+        return {"seeds": [], "why_not": ""}
+
     def seeds(self, task):
         return {"seeds": [("replayed seed", self.seed)] if self.seed else [], "why_not": "it has none"}
 
@@ -134,6 +138,24 @@ class ReplayedDevice:
         return float(
             stated(source, f"MS_{depth.upper()}", stated(source, f"MS_ON_{self.kind}", stated(source, "MS")))
         ) + (int(cost[1]) if cost else 0)
+
+    def line_up(self, job):
+        """Its times are `MS_RACE`, where that is stated, and max-autotune takes 8 ms."""
+        self.races.append(job)
+        if reason := stated(job.candidate.source, "FAILS_RACE"):
+            return Measurement(Reason(reason), "replayed failure", job.depth)
+        ms = self._ms(job.task, job.candidate.source, "race")
+
+        def over(other_ms):
+            return Ratio(other_ms / ms, 0.99 * other_ms / ms, 1.01 * other_ms / ms)
+
+        return Measurement(
+            Reason.OK,
+            latency_ms=ms,
+            speedup={name: over(BASELINE_MS.get(name, 8.0)) for name in job.baselines},
+            versus={key: over(self._ms(job.task, rival.source, "race")) for key, rival in job.rivals.items()},
+            roofline_share=2.0 / ms,
+        )
 
     def evaluate(self, job):
         self.jobs.append(job)

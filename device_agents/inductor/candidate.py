@@ -12,8 +12,21 @@ import torch
 from device_agents.inductor.capture import NoSeedError, Output, Trace, size_conditions
 from device_agents.inductor.wrapper import Program, free_names
 
-_RESERVED = re.compile(r"torch|triton|lib|aten|device|inf|nan|math|packed_matmul|buf\d+|s\d+")
-_OWN_NAMES = {"SOURCE", "PARAMS", "CHOICES", "CONSTRAINTS", "SIGNATURE", "lib", "fits", "run_kernels"}
+_RESERVED = re.compile(
+    r"torch|triton|lib|aten|device|inf|nan|math|float|map|range|pack\w+|prepared?|filters_at_points|(buf|c|s)\d+"
+)
+_OWN_NAMES = {
+    "SOURCE",
+    "PARAMS",
+    "CHOICES",
+    "CONSTRAINTS",
+    "SIGNATURE",
+    "lib",
+    "fits",
+    "run_kernels",
+    "prepare",
+    "prepared",
+}
 
 _FITS = '''\
 def fits(tensors):

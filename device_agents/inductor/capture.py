@@ -124,6 +124,13 @@ def trace(model: torch.nn.Module, inputs: Sequence[Any], varying: Mapping[tuple[
     return Trace(graph, arguments, list(weights), results[0], dict(varying))
 
 
+def without_mutation(traced: Trace) -> torch.fx.GraphModule:
+    """The graph with no operator that works in place, and an example of each value under `meta["val"]`."""
+    with _explained("PyTorch cannot trace forward() as one graph"):
+        pure = torch.func.functionalize(traced.graph)
+        return make_fx(pure, tracing_mode="fake", _allow_non_fake_inputs=True)(*traced.arguments)
+
+
 def generate(traced: Trace, options: Mapping[str, Any]) -> tuple[str, dict[str, torch.Tensor]]:
     """Inductor's wrapper module as text, and the constant tensors that it names."""
     from torch._inductor import config

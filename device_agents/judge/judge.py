@@ -169,19 +169,26 @@ class Judge:
 
     def seeds(self, task: Task) -> dict[str, Any]:
         """Under "seeds", pairs of a note and a candidate; under "why_not", the reason if there are none."""
-        largest_first = sorted(workloads.searched(task), key=lambda each: -each.bulk)
-        task, *others = [task.at(each) for each in largest_first] or [task]
+        task, *others = _largest_first(task)
         with self._bench(task) as bench, ThreadPoolExecutor(1) as background:
             if not self._on_card and cpp.compiler():
                 background.submit(self._workshop.builder.precompiled, True)
-            upsets = self._health.upsets
-            try:
-                sources: dict[str, Any] = {"source": task.source, "other_sizes": [each.source for each in others]}
-                found = self._workshop.scout("seeds", allow_tf32=bench.settings["allow_tf32"], **sources)
-                return {"seeds": found, "why_not": ""}
-            except InfrastructureError as error:
-                self._health.require_well(upsets)
-                return {"seeds": [], "why_not": str(error).partition("\n")[0].rpartition("NoSeedError: ")[2][:300]}
+            return self._draw("seeds", task, bench.settings, other_sizes=[each.source for each in others])
+
+    def starters(self, task: Task) -> dict[str, Any]:
+        """Like `seeds`, from the templates."""
+        task = _largest_first(task)[0]
+        with self._bench(task) as bench:
+            return self._draw("starters", task, bench.settings)
+
+    def _draw(self, kind: str, task: Task, settings: dict[str, Any], **more: Any) -> dict[str, Any]:
+        upsets = self._health.upsets
+        try:
+            found = self._workshop.scout(kind, source=task.source, allow_tf32=settings["allow_tf32"], **more)
+            return {"seeds": found, "why_not": ""}
+        except InfrastructureError as error:
+            self._health.require_well(upsets)
+            return {"seeds": [], "why_not": str(error).partition("\n")[0].rpartition("NoSeedError: ")[2][:300]}
 
     def build(self, task: Task, source: str, target: str, timeout_s: float) -> Measurement:
         """Compile a candidate for `target` and check it against that target's limits. No device is used."""
@@ -267,6 +274,24 @@ class Judge:
         evidence = {"checked_calls": checked.calls, "cases": checked.cases, "kernels": kernels}
         return Measurement(Reason.OK, depth=job.depth, own_kernel=own_kernel, notes=(note,), evidence=evidence)
 
+    def line_up(self, job: Job) -> Measurement:
+        """Time an accepted candidate, its rivals and the baselines in one race, which gives every ratio.
+
+        The timed calls are checked, so it may yet be rejected. A rival that fails is left out, with a note.
+        """
+        if job.task.harness:
+            raise InputError(f"{job.task.name} is timed by its own harness, which races nothing")
+        if job.task.workloads:
+            self._with_room(job.task)
+            return workloads.evaluate(job, self.line_up, self.describe)
+        excuse = functools.partial(self._health.excuse, upsets=self._health.upsets)
+        try:
+            with self._company.shared(), self._bench(job.task) as bench:
+                return Trial(self._benches, bench, self._roofline_ms, excuse).line_up(job)
+        except Finding as finding:
+            excuse(finding)
+            return _rejection(finding, job.depth)
+
     def time_together(
         self, task: Task, sources: list[str], baselines: tuple[str, ...], timeout_s: float
     ) -> list[Measurement | None]:
@@ -285,6 +310,10 @@ class Judge:
         self._by_harness.close()
         self._workshop.nursery.close()
         self._workshop.builder.close()
+
+
+def _largest_first(task: Task) -> list[Task]:
+    return [task.at(each) for each in sorted(workloads.searched(task), key=lambda each: -each.bulk)] or [task]
 
 
 def _rejection(finding: Finding, depth: Depth) -> Measurement:

@@ -1,4 +1,4 @@
-"""A short-lived child that surveys the device, or draws seeds for a task from TorchInductor."""
+"""A short-lived child that surveys the device, or draws seeds and starters for a task."""
 
 import dataclasses
 import socket
@@ -62,10 +62,19 @@ class Scout:
     ) -> list[tuple[str, str]]:
         from device_agents import inductor
 
-        BACKENDS[backend].prepare(allow_tf32)
-        device = BACKENDS[backend].TORCH_DEVICE
-        task = taskfile.run_file("task", source)
-        model = taskfile.construct(task, task.Model, 0).to(device).eval()
-        inputs = tree_map_only(torch.Tensor, lambda x: x.to(device), list(task.get_inputs()))
+        model, inputs, device = _instance(source, backend, allow_tf32)
         others = [list(taskfile.run_file("task", each).get_inputs()) for each in other_sizes]
         return inductor.seeds(source, model, inputs, device, others)
+
+    def starters(self, source: str, backend: str, allow_tf32: bool) -> list[tuple[str, str]]:
+        from device_agents.starters import starters
+
+        return starters(source, *_instance(source, backend, allow_tf32))
+
+
+def _instance(source: str, backend: str, allow_tf32: bool) -> tuple[torch.nn.Module, list[Any], str]:
+    BACKENDS[backend].prepare(allow_tf32)
+    device = BACKENDS[backend].TORCH_DEVICE
+    task = taskfile.run_file("task", source)
+    model = taskfile.construct(task, task.Model, 0).to(device).eval()
+    return model, tree_map_only(torch.Tensor, lambda x: x.to(device), list(task.get_inputs())), device

@@ -86,12 +86,11 @@ class ModelNew(nn.Module):
 '''
 
 
-def _vector_header_summary() -> str:
-    """The header documents itself in its leading comment, so that prompts cannot drift from it."""
-    header = Path(__file__).parents[1] / "include" / "kernelfarm" / "simd.h"
+def _header_summary(name: str) -> str:
+    """A header documents itself in its leading comment, so that prompts cannot drift from it."""
+    header = Path(__file__).parents[1] / "include" / "kernelfarm" / name
     comment = re.match(r"(?://.*\n)*", header.read_text(encoding="utf-8"))
-    summary = textwrap.dedent(re.sub(r"(?m)^//", "", comment[0] if comment else "")).strip()
-    return f"\n\nSOURCE may include this header:\n{summary}"
+    return textwrap.dedent(re.sub(r"(?m)^//", "", comment[0] if comment else "")).strip()
 
 
 CPP = Language(
@@ -100,7 +99,9 @@ CPP = Language(
     backends=("cpu",),
     imports=("device_agents.native.load_cpp",),
     remedy="sudo apt-get install g++ (Debian, Ubuntu) or sudo dnf install gcc-c++ (Fedora, RHEL)",
-    guidance=_GUIDANCE + _vector_header_summary(),
+    guidance="\n".join(
+        [_GUIDANCE, "\nSOURCE may include these headers:", *map(_header_summary, ("simd.h", "loops.h"))]
+    ),
     porting=_PORTING,
     example=_EXAMPLE,
     example_task=_EXAMPLE_TASK,

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x64\x65vice_agents/proto/agent.proto\x12\rkernelfarm.v1\"k\n\x07Request\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0c\n\x04json\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\r\x12\r\n\x05lease\x18\x04 \x01(\t\x12\x0f\n\x07lease_s\x18\x05 \x01(\x01\x12\x10\n\x08instance\x18\x06 \x01(\t\"\x15\n\x05Reply\x12\x0c\n\x04json\x18\x01 \x01(\t2\xd0\x03\n\x05\x41gent\x12\x38\n\x08Identify\x12\x16.kernelfarm.v1.Request\x1a\x14.kernelfarm.v1.Reply\x12\x35\n\x05Renew\x12\x16.kernelfarm.v1.Request\x1a\x14.kernelfarm.v1.Reply\x12\x38\n\x08\x44\x65scribe\x12\x16.kernelfarm.v1.Request\x1a\x14.kernelfarm.v1.Reply\x12\x37\n\x07Prepare\x12\x16.kernelfarm.v1.Request\x1a\x14.kernelfarm.v1.Reply\x12\x34\n\x04Seed\x12\x16.kernelfarm.v1.Request\x1a\x14.kernelfarm.v1.Reply\x12\x35\n\x05\x42uild\x12\x16.kernelfarm.v1.Request\x1a\x14.kernelfarm.v1.Reply\x12\x38\n\x08\x45valuate\x12\x16.kernelfarm.v1.Request\x1a\x14.kernelfarm.v1.Reply\x12<\n\x0cTimeTogether\x12\x16.kernelfarm.v1.Request\x1a\x14.kernelfarm.v1.Replyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x64\x65vice_agents/proto/agent.proto\x12\rkernelfarm.v1\"k\n\x07Request\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0c\n\x04json\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\r\x12\r\n\x05lease\x18\x04 \x01(\t\x12\x0f\n\x07lease_s\x18\x05 \x01(\x01\x12\x10\n\x08instance\x18\x06 \x01(\t\"\x15\n\x05Reply\x12\x0c\n\x04json\x18\x01 \x01(\t2\xc2\x04\n\x05\x41gent\x12\x38\n\x08Identify\x12\x16.kernelfarm.v1.Request\x1a\x14.kernelfarm.v1.Reply\x12\x35\n\x05Renew\x12\x16.kernelfarm.v1.Request\x1a\x14.kernelfarm.v1.Reply\x12\x38\n\x08\x44\x65scribe\x12\x16.kernelfarm.v1.Request\x1a\x14.kernelfarm.v1.Reply\x12\x37\n\x07Prepare\x12\x16.kernelfarm.v1.Request\x1a\x14.kernelfarm.v1.Reply\x12\x34\n\x04Seed\x12\x16.kernelfarm.v1.Request\x1a\x14.kernelfarm.v1.Reply\x12\x38\n\x08Starters\x12\x16.kernelfarm.v1.Request\x1a\x14.kernelfarm.v1.Reply\x12\x35\n\x05\x42uild\x12\x16.kernelfarm.v1.Request\x1a\x14.kernelfarm.v1.Reply\x12\x38\n\x08\x45valuate\x12\x16.kernelfarm.v1.Request\x1a\x14.kernelfarm.v1.Reply\x12\x36\n\x06LineUp\x12\x16.kernelfarm.v1.Request\x1a\x14.kernelfarm.v1.Reply\x12<\n\x0cTimeTogether\x12\x16.kernelfarm.v1.Request\x1a\x14.kernelfarm.v1.Replyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,5 +26,5 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_REPLY']._serialized_start=159
   _globals['_REPLY']._serialized_end=180
   _globals['_AGENT']._serialized_start=183
-  _globals['_AGENT']._serialized_end=647
+  _globals['_AGENT']._serialized_end=761
 # @@protoc_insertion_point(module_scope)

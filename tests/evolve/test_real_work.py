@@ -143,6 +143,9 @@ class Vouching(ReplayedDevice):
     def describe(self, task):
         return dataclasses.replace(self.judge.describe(task), baseline_ms=BASELINE_MS)
 
+    def starters(self, task):
+        return {"seeds": [], "why_not": ""}
+
     def seeds(self, task):
         return self.judge.seeds(task)
 
