@@ -9,7 +9,7 @@ import typing
 from dataclasses import dataclass
 from typing import Any
 
-from device_agents.baselines import BASELINES, baseline_named
+from device_agents.baselines import AUTOTUNE, BASELINES, baseline_named
 from device_agents.languages import detect_language, languages_in
 from device_agents.records import InputError, Job, Task, from_plain
 
@@ -56,8 +56,8 @@ def read(kind: type, text: str) -> Any:
     try:
         body: Any = from_plain(kind, json.loads(text))
         _check(kind, body, "the body")
-        if not set(getattr(body, "baselines", ())) <= set(BASELINES):
-            raise ValueError(f"the baselines are {' and '.join(BASELINES)}")
+        if not set(getattr(body, "baselines", ())) <= {*BASELINES, AUTOTUNE}:
+            raise ValueError(f"the baselines are {', '.join(BASELINES)} and {AUTOTUNE}")
         if getattr(body, "timeout_s", 1) <= 0:
             raise ValueError("timeout_s must be above zero")
         if hasattr(body, "task"):

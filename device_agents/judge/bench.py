@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from statistics import geometric_mean
 from typing import Any
 
-from device_agents.baselines import BASELINES, LABELS, baseline_source
+from device_agents.baselines import AUTOTUNE, BASELINES, LABELS, baseline_source
 from device_agents.judge import runtimes
 from device_agents.judge.workshop import TRUSTED_TIMEOUT_S, Workshop
 from device_agents.records import InfrastructureError, InputError, Reason, Task, TaskInfo, from_plain
@@ -65,7 +65,7 @@ class Bench:
         self._idle: list[Contestant] = []
         self._idle_lock = threading.Lock()
         self._baselines: dict[str, Contestant | str] = {}  # a worker, or why there cannot be one
-        self._baseline_locks = {name: threading.Lock() for name in BASELINES}
+        self._baseline_locks = {name: threading.Lock() for name in (*BASELINES, AUTOTUNE)}
         available = procfs.available_memory()
         self._referee = workshop.spawn("referee", available)
         try:
@@ -183,7 +183,7 @@ class Bench:
             self.workshop.condemn_inductor_cache()
             return contestant
         except Finding as finding:
-            if name == "eager" or finding.reason in (Reason.CRASH, Reason.OUT_OF_MEMORY):
+            if name == "eager" or (name != AUTOTUNE and finding.reason in (Reason.CRASH, Reason.OUT_OF_MEMORY)):
                 raise InfrastructureError(f"the {LABELS[name]} baseline failed: {finding}") from None
             self.referee("look_at_canary")  # a sick card must not pass for a task that does not compile
             return finding.message.partition("\n")[0][:300]

@@ -6,17 +6,18 @@ from collections.abc import Callable
 from typing import Any
 
 from device_agents import parsing
-from device_agents.baselines import LABELS, baseline_named
+from device_agents.baselines import AUTOTUNE, LABELS, baseline_named
 from device_agents.constants import with_constants
 from device_agents.devices.tools import Counters
 from device_agents.judge import checking, instruments, sanitizers, timing
 from device_agents.judge.bench import Bench, Contestant
 from device_agents.judge.benches import Benches
-from device_agents.records import Depth, InputError, Job, Measurement, Ratio, Reason, Task
+from device_agents.records import Depth, InfrastructureError, InputError, Job, Measurement, Ratio, Reason, Task
 from device_agents.sandbox.children import Allowance
 from device_agents.sandbox.role import Finding
 
 _LARGEST_RACE = 24
+_LINE_UP_S = 1.5  # for each contestant
 _SECOND_LOOK_SHARE = 1.1  # the roofline is itself a measurement
 
 
@@ -136,6 +137,49 @@ class Trial:
             notes=("Something else was using the processor. Disturbed samples were discarded.",) if race.busy else (),
             evidence=race.evidence() | {"cache_policy": policy, "raw_latency_ms": raw_ms, "baseline_ms": baseline_ms},
         )
+
+    def line_up(self, job: Job) -> Measurement:
+        """Raises `Finding` for a rejection. Candidates get new workers, since a lucky one may have made a winner."""
+        with contextlib.ExitStack() as stack:
+
+            def start(source: str) -> Contestant:
+                contestant = stack.enter_context(self._contestant(source, Allowance(job.timeout_s), fresh=True))
+                self.bench.warm_up(contestant)
+                return contestant
+
+            subject = start(job.candidate.source)
+            loaded, failures = {job.candidate.source: subject}, dict[str, Finding]()
+            for source in {rival.source for rival in job.rivals.values()} - loaded.keys():
+                try:
+                    loaded[source] = start(source)
+                except Finding as finding:
+                    failures[source] = finding
+            baselines, notes = start_baselines(self.bench, job.baselines)
+            try:
+                race = self._race_all(subject, [*loaded.values(), *baselines.values()])
+            except InfrastructureError as error:
+                if AUTOTUNE not in baselines or not baselines.pop(AUTOTUNE).child.closed:
+                    raise
+                notes.append(f"{LABELS[AUTOTUNE]} fails on this task: {error}")
+                loaded = {source: each for source, each in loaded.items() if not each.child.closed}
+                race = self._race_all(subject, [*loaded.values(), *baselines.values()])
+        failures |= {each.source: finding for each, finding in race.failures.items()}
+        versus = {}
+        for key, rival in job.rivals.items():
+            if failure := failures.get(rival.source):
+                self.excuse(failure)
+                notes.append(f"the {key} fails ({failure.reason}): {failure.message}")
+            elif rival.source in loaded:
+                versus[key] = race.over(loaded[rival.source])
+        timed = self._figures(race, baselines, Depth.CONFIRM)
+        if others := self.bench.workshop.neighbours():
+            notes.append(f"The card was shared with {', '.join(others)}, so its times may be off.")
+        return dataclasses.replace(timed, versus=versus, notes=(*notes, *timed.notes))
+
+    def _race_all(self, subject: Contestant, everyone: list[Contestant]) -> timing.Race:
+        others = [each for each in dict.fromkeys(everyone) if each is not subject]
+        effort = dataclasses.replace(timing.EFFORT[Depth.CONFIRM], seconds=_LINE_UP_S * (len(others) + 1))
+        return timing.race(self.bench, subject, others, effort, timing.settled(effort), check_all=True)
 
     def time_together(
         self, sources: list[str], baselines: tuple[str, ...], timeout_s: float
