@@ -46,6 +46,8 @@ _NEEDS_A_MODEL = (
     "No model is configured, and only a model edits your own code. Pass --model, or answer `ask` with `tell`."
 )
 
+Around = Callable[[Pool], contextlib.AbstractAsyncContextManager[object]]
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -57,9 +59,13 @@ class Plan:
 
 
 class Campaign:
-    """Cancelling `run` stops it cleanly. `summary` then says where it got to."""
+    """Cancelling `run` stops it cleanly. `summary` then says where it got to.
 
-    def __init__(self, plan: Plan, progress: Progress) -> None:
+    `around` is entered once the agents are reached, and left after the search, while they still have the task loaded.
+    """
+
+    def __init__(self, plan: Plan, progress: Progress, around: Around = contextlib.nullcontext) -> None:
+        self._around = around
         self._plan, self._config, self._progress = plan, plan.config, RunLog(progress)
         limits = plan.config.search
         self._ends_at = time.monotonic() + (limits.time or math.inf)
@@ -101,6 +107,7 @@ class Campaign:
             models = await self._start_models(stack)
             self._progress.phase("reaching the agents" if self._config.agents else "starting the agent")
             pool = await stack.enter_async_context(Pool(self._config, say))
+            await stack.enter_async_context(self._around(pool))
             engine = await stack.enter_async_context(open_engine(self._config, say))
             languages = await self._plan_languages(pool)
             directors = Directors(self._config.search, say, models.cost_of if models else None)

@@ -18,6 +18,7 @@ from archive.summary import Summary
 from device_agents.languages import LANGUAGES
 from device_agents.records import InfrastructureError, InputError
 from evolve import agent_commands, api, desk_commands, folder, forecast_commands, tasks, terminal, verdicts
+from evolve.bench.command import bench_command
 from evolve.drafting import new_command
 from evolve.mcp_server import mcp_command
 from evolve.progress import LogLines, printable
@@ -188,6 +189,7 @@ app.command()(desk_commands.serve)
 app.command()(tune)
 app.command()(forecast_commands.score)
 app.command()(forecast_commands.train)
+app.command("bench")(bench_command)
 app.command("mcp")(mcp_command)
 app.command("report")(report_command)
 app.command("verify")(verify_command)

@@ -20,6 +20,10 @@ _DESCRIBE_TRIES = 10
 Described = tuple[Task, Device, TaskInfo]
 
 
+class TaskRefused(InputError):
+    """The task itself cannot be judged, whatever the flags and the configuration."""
+
+
 class Fronts:
     """`all` is empty until `open`."""
 
@@ -45,6 +49,8 @@ class Fronts:
         except NoAgent:
             self._met.discard((task, device.kind))
             raise
+        except InputError as error:
+            raise TaskRefused(str(error)) from None
 
     async def describe_all(self) -> list[Described] | None:
         """None if no agent is serving. Raises if some task runs on no device."""
