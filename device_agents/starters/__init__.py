@@ -1,14 +1,14 @@
 """Starter kernels: templates for families of operators, matched on a task's graph. docs/starters.md describes them."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from device_agents.inductor import candidate, capture
-from device_agents.starters import algebra, cpu, graph, lowering, program, stages
-from device_agents.starters.graph import Node, Reduce, Span
+from device_agents.starters import algebra, cpu, graph, lowering, program, stages, triton
+from device_agents.starters.graph import Call, Node, Reduce, Span
 
 __all__ = ["starters"]
 
@@ -34,15 +34,22 @@ def starters(task_source: str, model: torch.nn.Module, inputs: list[Any], device
     for whole, remark in graphs:
         outputs = graph.rewritten(whole, _splitter(_cores(device)))
         steps = stages.partition(outputs)
-        for kernels in _ways(device) if any(isinstance(step, stages.Stage) for step in steps) else ():
+        for kernels in _ways(device, steps):
             written = program.write(steps, outputs, kernels, names, traced.inputs)
             source = candidate.assemble(task_source, model, inputs, traced, written)
             found.setdefault(source, f"starter: {', '.join(kernels.families)}{remark}")
     return [(note, source) for source, note in found.items()]
 
 
-def _ways(device: str) -> Iterator[program.Kernels]:
-    yield from (cpu.Kernels(winograd) for winograd in (True, False))
+def _ways(device: str, steps: Sequence[stages.Stage | Call]) -> Sequence[program.Kernels]:
+    """Those that would write a kernel for these steps."""
+    if not any(isinstance(step, stages.Stage) for step in steps):
+        return []
+    if device == "cpu":
+        return [cpu.Kernels(winograd) for winograd in (True, False)]
+    switches: Any = torch.backends.mkldnn if device == "xpu" else torch.backends.cuda.matmul
+    ways = (triton.Kernels(bool(switches.allow_tf32), libraries) for libraries in (True, False))
+    return [kernels for kernels in ways if kernels.has_work(steps)]
 
 
 def _cores(device: str) -> int:

@@ -54,10 +54,8 @@ def offset(operand: Pattern, loops: Loops, divide: str = "/") -> str:
     """In C++; or in Python, with "//" to divide. The loops must fit, as `terms` tells."""
     found = terms(operand, loops)
     assert found is not None
-    return (
-        " + ".join(
-            f"{variable}{f' {divide} {divisor}' * (divisor > 1)}{f' % {modulus}' * bool(modulus)}{f' * {stride}' * (stride > 1)}"
-            for variable, divisor, modulus, stride in reversed(found)
-        )
-        or "0"
-    )
+    parts = [
+        variable + f" {divide} {divisor}" * (divisor > 1) + f" % {modulus}" * bool(modulus) + f" * {step}" * (step > 1)
+        for variable, divisor, modulus, step in reversed(found)
+    ]
+    return " + ".join(parts) or "0"

@@ -1,12 +1,28 @@
-"""Rewrites that remove arithmetic. They round differently, so each result is one more seed that the judge may refuse."""
+"""Rewrites that remove arithmetic. They round differently, so the result is one more seed for the judge."""
 
 import math
 from collections.abc import Sequence
 
 from device_agents.starters.graph import (
-    Attention, Axis, Call, Conv, Map, Matmul, Node, Number, Pool, Reduce, Span,
-    apply, call, matmul, ordered, reduce, rewritten, view,
-)  # fmt: skip
+    Attention,
+    Axis,
+    Call,
+    Conv,
+    Map,
+    Matmul,
+    Node,
+    Number,
+    Pool,
+    Reduce,
+    Span,
+    apply,
+    call,
+    matmul,
+    ordered,
+    reduce,
+    rewritten,
+    view,
+)
 
 
 def simplify(outputs: Sequence[Node]) -> tuple[list[Node], str] | None:
@@ -48,7 +64,7 @@ def _summed(node: Node) -> Node | None:
 def _sum_of(x: Node, span: Span) -> Node | None:
     """The sum over `span`, taken before the product that `x` is an affine function of. Its shape is arbitrary."""
     x = x.root
-    if isinstance(x, Matmul) and x.lowest is None and x.highest is None:
+    if _is_whole_product(x):
         (a, b), (batch, m, n) = x.args, x.shape
         if span == (batch * m, n, 1):
             return matmul(a, reduce("sum", b, [2]))
@@ -89,8 +105,8 @@ def _sum_of_convolution(conv: Conv) -> Node:
             ranges = [
                 (each[0], each[-1] + 1, each[1] - each[0] if len(each) > 1 else 1) if each else (0,) for each in reads
             ]
-            text = f"torch.tensor([[at in range(*r) for r in {ranges}] for at in range({axis.size})], device=device).float()"
-            mask = call(text, (axis.size, axis.kernel))
+            table = f"[[at in range(*r) for r in {ranges}] for at in range({axis.size})]"
+            mask = call(f"torch.tensor({table}, device=device).float()", (axis.size, axis.kernel))
             if inner == 1:
                 x = matmul(view(x, -1, axis.size), mask)
             else:
@@ -102,8 +118,7 @@ def _sum_of_convolution(conv: Conv) -> Node:
 
 
 def _pooled(node: Node) -> Node | None:
-    is_plain = isinstance(node, Pool) and node.op == "sum"
-    if is_plain and isinstance(node, Pool) and all(_lies_within(axis) for axis in node.axes):
+    if isinstance(node, Pool) and node.op == "sum" and all(_lies_within(axis) for axis in node.axes):
         return _pool_of(node.args[0], node)
     return None
 
@@ -168,7 +183,7 @@ def _reach(axis: Axis, tap: int, out: int) -> int:
 
 def _scaled(node: Node) -> Node | None:
     """A product with a diagonal matrix scales rows or columns."""
-    if not isinstance(node, Matmul) or node.shape[0] > 1 or (node.lowest, node.highest) != (None, None):
+    if not _is_whole_product(node) or node.shape[0] > 1:
         return None
     for at, side in enumerate(node.args):
         root = side.root
@@ -183,21 +198,23 @@ def _scaled(node: Node) -> Node | None:
 
 def _chained(node: Node) -> Node | None:
     """Two products with weights, and perhaps a bias between them, are one."""
-    if not isinstance(node, Matmul) or not node.args[1].constant or (node.lowest, node.highest) != (None, None):
+    if not _is_by_a_weight(node):
         return None
-    left, second, bias = (
-        node.args[0].root,
-        view(node.args[1], *node.args[1].shape[-2:]) if node.shape[0] == 1 else None,
-        None,
-    )
-    if isinstance(left, Map) and left.op == "add" and left.args[1].constant and left.args[1].shape == left.shape[-1:]:
+    left, second, bias = node.args[0].root, node.args[1], None
+    if isinstance(left, Map) and left.op == "add" and left.args[1].constant and left.args[1].shape == second.shape[1:2]:
         left, bias = left.args[0].root, left.args[1]
-    if second is None or not isinstance(left, Matmul) or left.shape != node.args[0].shape or not left.args[1].constant:
+    if not _is_by_a_weight(left) or left.shape != node.args[0].shape or left.size != node.args[0].root.size:
         return None
-    if (left.lowest, left.highest) != (None, None) or (bias and bias.size != second.shape[0]):
-        return None
-    product = matmul(left.args[0], matmul(left.args[1], view(second, 1, *second.shape)))
-    return product if bias is None else product + matmul(view(bias, 1, -1), second)
+    product = matmul(left.args[0], matmul(left.args[1], second))
+    return product if bias is None else product + matmul(view(bias, 1, 1, -1), second)
+
+
+def _is_whole_product(node: Node) -> bool:
+    return isinstance(node, Matmul) and node.lowest is None and node.highest is None
+
+
+def _is_by_a_weight(node: Node) -> bool:
+    return _is_whole_product(node) and node.shape[0] == 1 and node.args[1].constant
 
 
 _RULES = {

@@ -17,12 +17,13 @@ Shape = tuple[int, ...]
 Operand = Union["Node", float]
 
 # What a `Map` may do, as PyTorch writes it. `select(a, b, c, d)` is c where a > b, and d elsewhere.
+FUNCTIONS = ("abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid")
 PRIMITIVES = {
     "add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "div": "{0} / {1}",
     "maximum": "torch.maximum(*map(torch.as_tensor, ({0}, {1})))",
     "minimum": "torch.minimum(*map(torch.as_tensor, ({0}, {1})))",
     "select": "torch.where({0} > {1}, {2}, {3})",
-    **{name: f"torch.{name}({{0}})" for name in ("abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid")},
+    **{name: f"torch.{name}({{0}})" for name in FUNCTIONS},
 }  # fmt: skip
 
 _serials = itertools.count()

@@ -35,9 +35,9 @@ def lower(module: fx.GraphModule, names: Sequence[str], inputs: int) -> list[Nod
         elif node.op == "get_attr":
             values[node] = _literal(operator.attrgetter(str(node.target))(module))
         elif node.op == "output":
-            return [values[each] for each in node.args[0]]  # type: ignore[index, union-attr]
+            return [values[each] for each in node.args[0]]
         elif node.target is operator.getitem:
-            values[node] = values[node.args[0]][node.args[1]]  # type: ignore[index]
+            values[node] = values[node.args[0]][node.args[1]]
         elif isinstance(node.target, torch._ops.OpOverload):
             values[node] = _operator(node, values)
         else:
@@ -65,7 +65,7 @@ def _operator(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
     found = list(found) if isinstance(found, tuple) else [found]
     whole = _library_call(target, args, named, None if several else example)
     results = [
-        view(ours, *each.shape) if ours is not None and ours.dtype == each.dtype
+        view(ours, *each.shape) if ours is not None and each is not None and ours.dtype == each.dtype
         else _item(whole, at, each) if several else whole
         for at, (each, ours) in enumerate(zip(examples, [*found, *[None] * len(examples)], strict=False))
     ]  # fmt: skip

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from device_agents.starters.graph import Node, Operand, apply, maximum, minimum, select
+from device_agents.starters.graph import FUNCTIONS, Node, Operand, apply, maximum, minimum, select
 
 
 def clamp(x: Node, low: Operand | None = None, high: Operand | None = None) -> Node:
@@ -59,8 +59,7 @@ def smooth_l1(gap: Node, beta: float) -> Node:
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {
-    **{name: functools.partial(apply, name) for name in ("abs", "sqrt", "exp", "expm1", "log", "log1p")},
-    **{name: functools.partial(apply, name) for name in ("tanh", "erf", "sigmoid", "maximum", "minimum")},
+    **{name: functools.partial(apply, name) for name in (*FUNCTIONS, "maximum", "minimum")},
     "add": lambda a, b, alpha=1: a + b * alpha,
     "sub": lambda a, b, alpha=1: a - b * alpha,
     "rsub": lambda a, b, alpha=1: b - a * alpha,

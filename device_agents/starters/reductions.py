@@ -10,8 +10,18 @@ import torch
 
 from device_agents.starters import pointwise
 from device_agents.starters.graph import (
-    Map, Node, Number, Reduce, Scan, apply, call, reduce, select, span_of, view,
-)  # fmt: skip
+    Map,
+    Node,
+    Number,
+    Reduce,
+    Scan,
+    apply,
+    call,
+    reduce,
+    select,
+    span_of,
+    view,
+)
 
 Dims = int | Sequence[int] | None
 
@@ -138,9 +148,9 @@ def nll_loss(logs: Node, target: Node, weight: Node | None, reduction: int, igno
     return None
 
 
-def scan(op: str, x: Node, dim: int, dtype: Any = None) -> Node | None:
-    if not x.shape:
-        return None
+def scan(op: str, x: Node, dim: int, dtype: Any = None) -> Node:
+    if not x.shape or x.shape[dim] == 1:
+        return x
     return Scan((x,), x.shape, op, span_of(x.shape, dim % len(x.shape), dim % len(x.shape)))
 
 

@@ -8,8 +8,20 @@ from dataclasses import dataclass, field
 from device_agents.starters import access
 from device_agents.starters.access import Loops, Pattern
 from device_agents.starters.graph import (
-    Argument, Call, Conv, Map, Node, Number, Pool, Reduce, Scan, Span, Transpose, View, ordered,
-)  # fmt: skip
+    Argument,
+    Call,
+    Conv,
+    Map,
+    Node,
+    Number,
+    Pool,
+    Reduce,
+    Scan,
+    Span,
+    Transpose,
+    View,
+    ordered,
+)
 
 _MOST_NODES = 200  # in one kernel
 
@@ -116,10 +128,10 @@ class Sweep(Stage):
                 return False
         elif node.size not in (self.size, self.size // span.along):
             return False
-        for arg in node.args:
-            if arg.root in self.nodes and self.is_full(arg) != self._reads_in_full(node):
-                if not isinstance(node, Map) or pattern_of(arg, node) != access.reduced(span):
-                    return False
+        for arg in (arg for arg in node.args if arg.root in self.nodes):
+            broadcast = isinstance(node, Map) and pattern_of(arg, node) == access.reduced(span)
+            if self.is_full(arg) != self._reads_in_full(node) and not broadcast:
+                return False
         return wider.can_index()
 
     def can_index(self, samples: int = 1) -> bool:

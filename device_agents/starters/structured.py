@@ -9,8 +9,17 @@ from typing import Any
 
 from device_agents.starters import reductions
 from device_agents.starters.graph import (
-    Attention, Axis, Conv, Matmul, Node, Pool, call, matmul, transpose, view,
-)  # fmt: skip
+    Attention,
+    Axis,
+    Conv,
+    Matmul,
+    Node,
+    Pool,
+    call,
+    matmul,
+    transpose,
+    view,
+)
 
 _MOST_TAPS = 1024  # their loops are unrolled, or their table is on the stack
 

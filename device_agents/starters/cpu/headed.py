@@ -24,7 +24,9 @@ def filters_at_points(weight):
     """Each filter as a polynomial, at Winograd's points."""
     points = torch.tensor([0, 0.625, -0.625, 1.5, -1.5], dtype=torch.float64)
     scales = (points[:, None] - points).fill_diagonal_(1).prod(1, keepdim=True)
-    down, across = (torch.cat([points[:, None] ** torch.arange(k) / scales, torch.eye(k)[-1:]]) for k in weight.shape[3:])
+    down, across = (
+        torch.cat([points[:, None] ** torch.arange(k) / scales, torch.eye(k)[-1:]]) for k in weight.shape[3:]
+    )
     return torch.einsum("ocdhw,ih,jw->ocijd", weight.double(), down, across).float()'''
 
 _MOST_DEPTHWISE_TAPS = 16  # along one axis, since its loops are unrolled
@@ -112,6 +114,7 @@ def _convolution(head: Conv, unit: Unit, winograd: bool) -> tuple[str, str, Node
         packed = call("pack_filters(filters_at_points({0}), 1)", weight.shape, weight)
         return "Winograd convolution", f"winograd<{channels}, {out}, {_axes(head.axes)}>", packed
     unit.use("block", "axis", "convolution")
+    unit.parameter("CONV_UNFOLD", 16, [2, 6, 48, 1000])
     unit.parameter("CONV_POSITIONS", 576, [144, 288, 1152, 2304])
     packed = call(f"pack_filters({{0}}, {groups})", weight.shape, weight)
     return "convolution", f"convolution<{groups}, {channels}, {out}, {_axes(head.axes)}>", packed

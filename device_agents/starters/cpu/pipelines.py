@@ -50,10 +50,9 @@ def write(unit: Unit, stages: Sequence[Stage], calls: Sequence[tuple[str, list[N
     slots: list[list[Node]] = []
     for at, stage in enumerate(stages):
         for node in (node for node in stage.outputs if node not in names):
-            slot = next((each for each in slots if last_use[each[-1]] < at), None)
-            slots += [slot := []] if slot is None else []
-            slot.append(node)
-            index = next(index for index, each in enumerate(slots) if each is slot)
+            index = next((index for index, each in enumerate(slots) if last_use[each[-1]] < at), len(slots))
+            slots += [[]] * (index == len(slots))
+            slots[index].append(node)
             names[node] = f"slot{index} - first * {node.size // samples}"
     sizes = [max(node.size for node in slot) // samples for slot in slots]
     start = 1 << (

@@ -1,4 +1,4 @@
-"""A stage of elementwise work and reductions: a few passes over each row, or each tile of columns, while it is in cache."""
+"""Elementwise work and reductions: a few passes over each row, or each tile of columns, while it is in cache."""
 
 import math
 

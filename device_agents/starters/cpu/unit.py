@@ -11,13 +11,13 @@ import torch
 from device_agents.native import cpp
 from device_agents.starters import access, formulas
 from device_agents.starters.access import Loops
-from device_agents.starters.graph import Map, Node, Number
+from device_agents.starters.graph import FUNCTIONS, Map, Node, Number
 from device_agents.starters.stages import Stage, pattern_of
 
 _PRIMITIVES = {
     "add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "div": "{0} / {1}",
     "maximum": "kf::max({0}, {1})", "minimum": "kf::min({0}, {1})", "select": "{0} > {1} ? {2} : {3}",
-    **{name: f"kf::{name}({{0}})" for name in ("abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid")},
+    **{name: f"kf::{name}({{0}})" for name in FUNCTIONS},
 }  # fmt: skip
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 

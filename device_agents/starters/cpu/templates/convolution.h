@@ -5,7 +5,8 @@ struct Phases {
     int64_t in_step = axis.transposed ? 1 : axis.stride, out_step = axis.transposed ? axis.stride : 1;
     int64_t positions = ceil_div(axis.out, out_step);
     int64_t lowest = std::min(shift(0), shift(axis.kernel - 1));
-    int64_t halo = (std::max(shift(0), shift(axis.kernel - 1)) - lowest) / in_step;
+    int64_t reach = std::max(shift(0), shift(axis.kernel - 1)) - lowest, halo = reach / in_step;
+    int64_t gap = axis.transposed ? 1 : axis.dilation, shifts = reach / gap + 1;
 
     constexpr int64_t phase(int64_t k) const { return ((k * axis.dilation - axis.padding) % out_step + out_step) % out_step; }
     constexpr int64_t shift(int64_t k) const {
@@ -31,15 +32,18 @@ static void convolve_block(int64_t left, const float* x, const float* w, const T
 
 // Direct convolution, with `in` and `out` channels in each group. A unit of work copies a band of the input, padded,
 // and treats its rows as one line, so that each tap is an offset. Vectors run along that line, and no layout changes.
+// Where a copy costs CONV_UNFOLD multiply-adds and so pays, each column of taps has its own, and no lane is wasted.
 // The weights are w[group][out / CONV_ROWS][tap][in][CONV_ROWS]. `finish(plane, j, part, v)` takes the results.
 template <int64_t groups, int64_t in, int64_t out, Axis D, Axis H, Axis W>
 static void convolution(const float* x, const float* w, int64_t first, int64_t last, auto finish) {
     static constexpr Phases Y{H}, X{W};
     constexpr int64_t phases = Y.out_step * X.out_step, room = std::max<int64_t>(CONV_POSITIONS / X.out_step, 4 * lanes);
-    constexpr int64_t span = X.positions > 2 * room ? room : X.positions, pitch = span + X.halo;
+    constexpr int64_t span = X.positions > 2 * room ? room : X.positions;
+    constexpr bool unfold = X.halo * out * H.kernel * W.kernel > CONV_UNFOLD * span * phases * (X.shifts - X.in_step);
+    constexpr int64_t halo = unfold ? 0 : X.halo, pitch = span + halo, columns = unfold ? X.shifts : X.in_step;
     constexpr int64_t band = ceil_div(Y.positions, ceil_div(Y.positions, std::max<int64_t>(room / pitch, 1)));
     constexpr int64_t bands = ceil_div(Y.positions, band), spans = ceil_div(X.positions, span);
-    constexpr int64_t sheet = (band + Y.halo) * pitch, plane = round_up(Y.in_step * X.in_step * sheet + lanes, 32) + 16;
+    constexpr int64_t sheet = (band + Y.halo) * pitch, plane = round_up(Y.in_step * columns * sheet + lanes, 32) + 16;
     constexpr int64_t length = round_up(band * pitch + lanes, 32) + 16, taps = D.kernel * H.kernel * W.kernel;
     constexpr int64_t blocks = ceil_div(out, CONV_ROWS);
     const int64_t threads = omp_in_parallel() ? 1 : omp_get_max_threads(), places = (last - first) * groups * D.out * bands * spans;
@@ -48,16 +52,16 @@ static void convolution(const float* x, const float* w, int64_t first, int64_t l
     for (int64_t unit = 0; unit < places * shares; unit++) {
         const int64_t place = unit / shares, left = place % spans * span, top = place / spans % bands * band;
         const int64_t depth = place / spans / bands % D.out, image = first * groups + place / spans / bands / D.out;
-        const int64_t rows = std::min(band, Y.positions - top), count = rows * pitch - X.halo;
+        const int64_t rows = std::min(band, Y.positions - top), count = rows * pitch - halo;
         float *copy = scratch<0>(D.kernel * in * plane + 2 * lanes), *sums = scratch<1>(phases * CONV_ROWS * length);
         float* line = scratch<2>(phases * (length + lanes));
         for (int64_t kd = 0; kd < D.kernel; kd++)
             for (int64_t c = 0, d = D.input(depth, kd); c < in && d >= 0; c++)
-                for (int64_t p = 0; p < Y.in_step * X.in_step; p++)
+                for (int64_t p = 0; p < Y.in_step * columns; p++)
                     for (int64_t r = 0; r < rows + Y.halo; r++) {
-                        const int64_t h = (top + r) * Y.in_step + p / X.in_step + Y.lowest;
+                        const int64_t h = (top + r) * Y.in_step + p / columns + Y.lowest;
                         const float* row = h >= 0 && h < H.in ? x + (((image * in + c) * D.in + d) * H.in + h) * W.in : nullptr;
-                        gather_row<X.in_step, W.in>(row, left * X.in_step + p % X.in_step + X.lowest, pitch,
+                        gather_row<X.in_step, W.in>(row, left * X.in_step + p % columns * (unfold ? X.gap : 1) + X.lowest, pitch,
                                                     copy + (kd * in + c) * plane + p * sheet + r * pitch);
                     }
         Tap list[taps], *starts[phases + 1] = {list};
@@ -67,8 +71,9 @@ static void convolution(const float* x, const float* w, int64_t first, int64_t l
                 const int64_t kd = t / W.kernel / H.kernel, kh = t / W.kernel % H.kernel, kw = t % W.kernel;
                 if (Y.phase(kh) * X.out_step + X.phase(kw) != p || D.input(depth, kd) < 0) continue;
                 const int64_t dy = Y.shift(kh) - Y.lowest, dx = X.shift(kw) - X.lowest;
-                const int64_t within = (dy % Y.in_step * X.in_step + dx % X.in_step) * sheet + dy / Y.in_step * pitch;
-                *starts[p + 1]++ = {kd * in * plane + within + dx / X.in_step, t * in * CONV_ROWS};
+                const int64_t within = dy % Y.in_step * columns * sheet + dy / Y.in_step * pitch;
+                const int64_t across = unfold ? dx / X.gap * sheet : dx % X.in_step * sheet + dx / X.in_step;
+                *starts[p + 1]++ = {kd * in * plane + within + across, t * in * CONV_ROWS};
             }
         }
         const int64_t height = std::min(rows * Y.out_step, H.out - top * Y.out_step);
