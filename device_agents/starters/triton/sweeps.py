@@ -27,10 +27,8 @@ def _elementwise(stage: Sweep) -> Kernel:
     kernel.warps(["BLOCK"], 8, 32)
     kernel.grid = f"triton.cdiv({stage.size}, BLOCK)"
     kernel.write(f"i = {kernel.long('tl.program_id(0)')} * BLOCK + tl.arange(0, BLOCK)\ni_ok = i < {stage.size}")
-    values, tile, last = Values(kernel, stage), Tile([[("i", stage.size)]], {"i": "i_ok"}), stage.nodes[-1]
-    kernel.body += values.compute([*stage.outputs, *last.args], tile)
-    if isinstance(last, Scan):  # of one element, which it leaves as it is
-        values.names[last] = values.operand(last.args[0], last, tile, kernel.body)
+    values = Values(kernel, stage)
+    kernel.body += values.compute(stage.outputs, Tile([[("i", stage.size)]], {"i": "i_ok"}))
     kernel.body += values.store(stage.outputs, "i", "i_ok")
     return kernel
 
