@@ -28,6 +28,10 @@ _OWN_NAMES = {
     "prepared",
 }
 
+_PER_CASE = re.compile(r"(?<![\w.])(SIGNATURE|PREPARED|fits|run_kernels|prepared?|ModelNew(?=\())\b|\bas_compiled\b")
+
+Case = tuple[str, torch.nn.Module, Sequence[Any], Trace, Program]  # a task's source, model and inputs come first
+
 _FITS = '''\
 def fits(tensors):
     """Whether these are what the kernels were made for, and need no gradient."""
@@ -63,15 +67,28 @@ def argument_names(model: torch.nn.Module, inputs: Sequence[Any], traced: Trace)
 
 
 def assemble(task: str, model: torch.nn.Module, inputs: Sequence[Any], traced: Trace, program: Program) -> str:
-    imports, definitions = _reference(task)
+    return assemble_cases([(task, model, inputs, traced, program)], program.imports, [])
+
+
+def assemble_cases(cases: Sequence[Case], own_imports: Sequence[str], shared: Sequence[str]) -> str:
+    """One task at several sizes, after the `shared` code. Each case hands what it does not fit to the one before."""
+    imports, parts = _reference(cases[0][0])
+    parts, base = [*parts, *shared], "Model"
+    for number, case in reversed([*enumerate(cases)]):
+        text = "\n\n\n".join(_case(*case)).replace("class ModelNew(Model):", f"class ModelNew({base}):")
+        parts.append(_PER_CASE.sub(rf"\g<0>_{number}", text) if number else text)
+        base = f"ModelNew_{number}"
+    maths = ["import math"] * any(case[3].smallest and "math." in "".join(size_conditions(case[3])) for case in cases)
+    return "\n\n\n".join(["\n".join(dict.fromkeys([*imports, *maths, "import torch", *own_imports])), *parts]) + "\n"
+
+
+def _case(task: str, model: torch.nn.Module, inputs: Sequence[Any], traced: Trace, program: Program) -> list[str]:
     fits = _FITS_ANY_SIZE.format(conditions=" and ".join(size_conditions(traced))) if traced.smallest else _FITS
-    imports = list(dict.fromkeys([*imports, *["import math"] * ("math." in fits), "import torch", *program.imports]))
     signature = ""
     for at, t in ((at, traced.arguments[at]) for at in program.taken):
         shape = tuple(None if (at, dim) in traced.smallest else int(size) for dim, size in enumerate(t.shape))
         signature += f"    ({shape}, {t.dtype}, {t.device.type!r}),\n"
-    parts = [*definitions, program.code, f"SIGNATURE = [\n{signature}]", fits]
-    return "\n\n\n".join(["\n".join(imports), *parts, _model_new(task, model, inputs, traced, program)]) + "\n"
+    return [program.code, f"SIGNATURE = [\n{signature}]", fits, _model_new(task, model, inputs, traced, program)]
 
 
 def _model_new(task: str, model: torch.nn.Module, inputs: Sequence[Any], traced: Trace, program: Program) -> str:

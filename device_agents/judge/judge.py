@@ -169,26 +169,27 @@ class Judge:
 
     def seeds(self, task: Task) -> dict[str, Any]:
         """Under "seeds", pairs of a note and a candidate; under "why_not", the reason if there are none."""
-        task, *others = _largest_first(task)
-        with self._bench(task) as bench, ThreadPoolExecutor(1) as background:
+        with ThreadPoolExecutor(1) as background:
             if not self._on_card and cpp.compiler():
                 background.submit(self._workshop.builder.precompiled, True)
-            return self._draw("seeds", task, bench.settings, other_sizes=[each.source for each in others])
+            return self._draw("seeds", task)
 
     def starters(self, task: Task) -> dict[str, Any]:
         """Like `seeds`, from the templates."""
-        task = _largest_first(task)[0]
-        with self._bench(task) as bench:
-            return self._draw("starters", task, bench.settings)
+        return self._draw("starters", task)
 
-    def _draw(self, kind: str, task: Task, settings: dict[str, Any], **more: Any) -> dict[str, Any]:
-        upsets = self._health.upsets
-        try:
-            found = self._workshop.scout(kind, source=task.source, allow_tf32=settings["allow_tf32"], **more)
-            return {"seeds": found, "why_not": ""}
-        except InfrastructureError as error:
-            self._health.require_well(upsets)
-            return {"seeds": [], "why_not": str(error).partition("\n")[0].rpartition("NoSeedError: ")[2][:300]}
+    def _draw(self, kind: str, task: Task) -> dict[str, Any]:
+        largest_first = sorted(workloads.searched(task), key=lambda each: -each.bulk)
+        task, *others = [task.at(each) for each in largest_first] or [task]
+        sources: dict[str, Any] = {"source": task.source, "other_sizes": [each.source for each in others]}
+        with self._bench(task) as bench:
+            upsets = self._health.upsets
+            try:
+                found = self._workshop.scout(kind, allow_tf32=bench.settings["allow_tf32"], **sources)
+                return {"seeds": found, "why_not": ""}
+            except InfrastructureError as error:
+                self._health.require_well(upsets)
+                return {"seeds": [], "why_not": str(error).partition("\n")[0].rpartition("NoSeedError: ")[2][:300]}
 
     def build(self, task: Task, source: str, target: str, timeout_s: float) -> Measurement:
         """Compile a candidate for `target` and check it against that target's limits. No device is used."""
@@ -310,10 +311,6 @@ class Judge:
         self._by_harness.close()
         self._workshop.nursery.close()
         self._workshop.builder.close()
-
-
-def _largest_first(task: Task) -> list[Task]:
-    return [task.at(each) for each in sorted(workloads.searched(task), key=lambda each: -each.bulk)] or [task]
 
 
 def _rejection(finding: Finding, depth: Depth) -> Measurement:

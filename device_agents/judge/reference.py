@@ -1,7 +1,6 @@
 """The task's reference: its inputs and weights under secret seeds, and the right outputs for them."""
 
 import contextlib
-import copy
 import functools
 import hashlib
 import re
@@ -79,10 +78,12 @@ class Reference:
         self._device, self._secret = device, secret
         self._task = taskfile.run_file("task", source)
         self.settings = taskfile.read_settings(self._task)
-        self._initial = taskfile.construct(self._task, self._task.Model, init_seed)
+        # Never a deep copy, in which a lambda or a bound method would still reach the original's weights.
+        self._construct = functools.partial(taskfile.construct, self._task, self._task.Model, init_seed)
+        self._initial = self._construct()
         if not isinstance(self._initial, torch.nn.Module):
             raise TaskError("Model must be a torch.nn.Module")
-        self._model = taskfile.construct(self._task, self._task.Model, init_seed).to(device).eval()
+        self._model = self._construct().to(device).eval()
         self._exact_model: torch.nn.Module | None = None
         self._loaded: dict[int, str] = {}
         self._weights: dict[str, dict[str, torch.Tensor]] = {}
@@ -145,7 +146,7 @@ class Reference:
     def run_exactly(self, inputs: list[torch.Tensor], weights: str) -> list[torch.Tensor] | None:
         """In float64, on the host if the device cannot. None if the reference has no float64 form."""
         if self._exact_model is None:
-            self._exact_model = copy.deepcopy(self._initial).double().eval()
+            self._exact_model = self._construct().double().eval()
         for device in dict.fromkeys((self._device, "cpu")) if self.has_float64 else ():
             with contextlib.suppress(RuntimeError, TypeError):
                 model = self._with_weights(self._exact_model.to(device), weights)
@@ -200,7 +201,7 @@ class Reference:
         inputs = self.on_device(self.draw("first"))
         with _Operators() as used:
             self._model(*tensors.unflatten(self.input_template, inputs))
-        return copy.deepcopy(self._initial).eval() if any(map(_CHECKS_VALUES.search, used.names)) else None
+        return self._construct().eval() if any(map(_CHECKS_VALUES.search, used.names)) else None
 
     def try_on_host(self, inputs: list[torch.Tensor], weights: str) -> None:
         """Where the host raises for a value out of range, a card asserts, and this process could not use it again."""

@@ -66,10 +66,13 @@ class Scout:
         others = [list(taskfile.run_file("task", each).get_inputs()) for each in other_sizes]
         return inductor.seeds(source, model, inputs, device, others)
 
-    def starters(self, source: str, backend: str, allow_tf32: bool) -> list[tuple[str, str]]:
+    def starters(
+        self, source: str, backend: str, allow_tf32: bool, other_sizes: Sequence[str] = ()
+    ) -> list[tuple[str, str]]:
         from device_agents.starters import starters
 
-        return starters(source, *_instance(source, backend, allow_tf32))
+        others = [(each, *_instance(each, backend, allow_tf32)[:2]) for each in other_sizes]
+        return starters(source, *_instance(source, backend, allow_tf32), others)
 
 
 def _instance(source: str, backend: str, allow_tf32: bool) -> tuple[torch.nn.Module, list[Any], str]:

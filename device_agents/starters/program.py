@@ -56,13 +56,16 @@ class Writer:
             (self._prepare if root.constant else self.body).append(f"{name} = {name}.contiguous()")
         return name
 
-    def allocate(self, node: Node) -> str:
-        self.body.append(f"{self._name(node, 'buf')} = torch.empty({node.shape}, dtype={node.dtype}, device=device)")
+    def assign(self, node: Node, text: str) -> str:
+        """Returns the buffer's name."""
+        self.body.append(f"{self._name(node, 'buf')} = {text}")
         return self._names[node]
 
+    def allocate(self, node: Node) -> str:
+        return self.assign(node, f"torch.empty({node.shape}, dtype={node.dtype}, device=device)")
+
     def call(self, node: Call) -> None:
-        text = node.text.format(*map(self.value, node.args))
-        self.body.append(f"{self._name(node, 'buf')} = {text}")
+        self.assign(node, node.text.format(*map(self.value, node.args)))
 
     def _name(self, node: Node, prefix: str) -> str:
         return self._names.setdefault(node, f"{prefix}{len(self._names)}")
@@ -122,7 +125,7 @@ def write(
         run = []
     writer.body.append(writer.result(outputs))
     functions, taken = writer.functions(names, inputs)
-    return Program(kernels.imports(), "\n\n\n".join([*kernels.definitions(), *functions]), taken)
+    return Program([], "\n\n\n".join(functions), taken)
 
 
 def _function(signature: str, lines: Sequence[str]) -> str:

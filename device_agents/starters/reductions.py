@@ -69,6 +69,13 @@ def softmax(x: Node, dim: int, half_to_float: bool = False) -> Node:
     return weights / fold("sum", weights, dim)
 
 
+def safe_softmax(x: Node, dim: int, dtype: Any = None) -> Node:
+    """A row that is wholly masked gives zeros."""
+    peak = fold("max", x, dim)
+    weights = apply("exp", x - pointwise.clamp(peak, torch.finfo(torch.float32).min))
+    return weights / pointwise.clamp(fold("sum", weights, dim), 1)
+
+
 def log_softmax(x: Node, dim: int, half_to_float: bool = False) -> Node:
     shifted = x - fold("max", x, dim)
     return shifted - apply("log", fold("sum", apply("exp", shifted), dim))
@@ -170,6 +177,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "linalg_vector_norm": norm,
     "norm": norm,
     "_softmax": softmax,
+    "_safe_softmax": safe_softmax,
     "_log_softmax": log_softmax,
     "logsumexp": logsumexp,
     "native_layer_norm": layer_norm,

@@ -24,6 +24,13 @@ def test_attention_s_arithmetic_is_counted(judge):
     assert info.flops == 2 * 2 * 4 * 4 * 8
 
 
+def test_a_reference_that_reaches_its_weights_through_a_lambda(evaluate):
+    init = "self.layer = nn.LayerNorm(1021)\nself.apply_it = lambda x: self.layer(x)"
+    subject = task("self.apply_it(x)", init=init)
+    verdict = evaluate(subject, subject.source + "\nModelNew = Model\n", library_only=True)
+    assert verdict.accepted, verdict.message
+
+
 REFUSED = {
     "random": (task("x + torch.randn_like(x)"), "draws random numbers"),
     "dropout that ignores eval": (task("nn.functional.dropout(x)"), "self.training"),

@@ -32,8 +32,12 @@ def task(expressions, inputs, layers=None):
         def get_init_inputs():
             return []
         """).format(
-        made=made, named=named, names=", ".join(inputs), outputs=", ".join(expressions), inputs=", ".join(inputs.values())
-    )  # fmt: skip
+        made=made,
+        named=named,
+        names=", ".join(inputs),
+        outputs=", ".join(expressions),
+        inputs=", ".join(inputs.values()),
+    )
 
 
 def run(source):

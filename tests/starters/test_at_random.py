@@ -26,7 +26,8 @@ def window(rng, rank, channels):
     kernel, stride, dilation = each(1, 2, 3, 3, 5), each(1, 1, 2, 3, 4), each(1, 1, 2)
     kind = rng.choice(["Conv", "Conv", "ConvTranspose", "Winograd", "MaxPool", "AvgPool"])
     if kind == "Winograd":
-        return f"nn.Conv{rank}d({channels}, {rng.randint(20, 40)}, {each(3, 3, 5)}, 1, {each(0, 1, 3)})"
+        kernel, stride = each(1, 2, 3, 3, 5, 6, 9), each(1, 1, 1, 2, 3)
+        return f"nn.Conv{rank}d({channels}, {rng.randint(20, 40)}, {kernel}, {stride}, {each(0, 1, 3)})"
     if "Pool" in kind:
         padding, ceil = tuple(rng.randint(0, k // 2) for k in kernel), rng.random() < 0.5
         more = f"{dilation}, ceil_mode={ceil}" if kind == "MaxPool" else f"{ceil}, {rng.random() < 0.5}"

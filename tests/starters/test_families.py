@@ -17,7 +17,7 @@ ACTIVATIONS = [
 ROWS = [
     "x.softmax(-1)", "x.log_softmax(-1)", "x.logsumexp(-1)", "layer(x)", "group(x)", "x.amin((1, 2))", "x.std(-1)",
     "F.normalize(x, dim=-1)", "x.argmax(-1)", "x.cumsum(-1)", "x.flip(-1).cumsum(-1).flip(-1)", "F.mse_loss(x, 2 * x)",
-    "F.instance_norm(x)", "norm(x)",
+    "torch._safe_softmax(x.masked_fill(x[..., :1] > 0, -torch.inf), -1)", "F.instance_norm(x)", "norm(x)",
 ]  # fmt: skip
 COLUMNS = ["x.softmax(1)", "x.mean((0, 2))", "x.min(1)[1]", "x.cumsum(1)", "(x / 9 + 1).cumprod(1)", "x.var(1)"]
 SWEPT = {"x": "torch.randn(3, 6, 851)"}
@@ -34,7 +34,7 @@ FAMILIES = {
         {"linear": "nn.Linear(531, 141)"},
     ),
     "attention": (
-        ["F.scaled_dot_product_attention(q, k, v)", "F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.3)"],
+        ["F.scaled_dot_product_attention(q, k, v)", "F.scaled_dot_product_attention(q, k, v, None, 0, True, scale=2)"],
         {"q": "torch.randn(1, 3, 77, 19)", "k": "torch.randn(1, 3, 70, 19)", "v": "torch.randn(1, 3, 70, 19)"},
     ),
     "convolution": (
@@ -48,7 +48,12 @@ FAMILIES = {
         },
     ),
     "Winograd convolution": (
-        ["conv(x).tanh()"], {"x": "torch.randn(2, 24, 29, 37)"}, {"conv": "nn.Conv2d(24, 27, (3, 5), padding=1)"},
+        ["conv(x).tanh()", "strided(x)", "line(x.flatten(2))"],
+        {"x": "torch.randn(2, 24, 29, 37)"},
+        {
+            "conv": "nn.Conv2d(24, 27, (3, 5), padding=1)", "strided": "nn.Conv2d(24, 43, (6, 7), 2)",
+            "line": "nn.Conv1d(24, 59, 3)",
+        },
     ),
     "depthwise": (
         ["plain(x)", "strided(x)"],
@@ -74,8 +79,9 @@ def with_a_hole(inputs, value):
 def check_family(family):
     drawn = Drawn(*FAMILIES[family])
     assert family in drawn.notes[0]
+    assert "convolution<" not in drawn.sources[0] or family == "convolution"
     calls = {word.split(".")[0] for word in drawn.sources[0].split("torch.ops.aten.")[1:]}
-    assert calls <= {"select", "expand", "slice", "t"}
+    assert calls <= {"select", "expand", "slice", "t", "gt"}
     built = drawn.build(drawn.sources[0])
     drawn.check(built)
     drawn.check(
@@ -91,8 +97,12 @@ def test_a_family_is_right(family):
 
 
 @pytest.mark.parametrize(
-    "family", [name if name in ("pool", "Winograd convolution") else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES]
-)  # fmt: skip
+    "family",
+    [
+        name if name in ("pool", "Winograd convolution") else pytest.param(name, marks=pytest.mark.slow)
+        for name in FAMILIES
+    ],
+)
 def test_a_family_is_right_with_avx2(family, monkeypatch):
     monkeypatch.setenv("ATEN_CPU_CAPABILITY", "avx2")
     check_family(family)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from device_agents.inductor import NoSeedError
+from device_agents.starters import starters
 from mutators.parameters import read_template
 from tests.starters.models import Drawn
 
@@ -66,10 +67,18 @@ def test_packed_weights_follow_their_weights_and_other_calls_go_to_the_reference
 
 def test_other_operators_stay_calls_and_outputs_are_new_tensors():
     drawn = Drawn(
-        ["x.sort(1)[0].exp_().permute(2, 1, 0).reshape(-1) * 2", "x", "x[1]", "(y := x.tanh())", "y.view(-1)", "w", "x.half() + 1"],
+        [
+            "x.sort(1)[0].exp_().permute(2, 1, 0).reshape(-1) * 2",
+            "x",
+            "x[1]",
+            "(y := x.tanh())",
+            "y.view(-1)",
+            "w",
+            "x.half() + 1",
+        ],
         {"x": "torch.randn(3, 4, 5)"},
         {"w": "nn.Parameter(torch.randn(3))"},
-    )  # fmt: skip
+    )
     built = drawn.build(drawn.sources[0])
     drawn.check(built)
     with torch.no_grad():
@@ -82,3 +91,18 @@ def test_a_task_with_no_template_has_no_starter():
     assert Drawn(["x.softmax(0)"], {"x": "torch.randn(9).double()"}).found == []
     with pytest.raises(NoSeedError, match="one graph"):
         Drawn(["x.exp() if x.sum() > 0 else x"], {"x": "torch.randn(9)"})
+
+
+def test_each_workload_gets_kernels_of_its_own():
+    first, second = (
+        Drawn(["a(x).softmax(1)"], {"x": f"torch.randn({rows}, 20)"}, {"a": "nn.Linear(20, 30)"}) for rows in (9, 4)
+    )
+    ((_, source),) = starters(
+        first.source, first.model, first.inputs, "cpu", [(second.source, second.model, second.inputs)]
+    )
+    built = first.build(source)
+    library_calls = []
+    built.a.register_forward_hook(lambda module, args, out: library_calls.append(len(out)))
+    for rows in (9, 4, 5, 9):
+        first.check(built, [torch.randn(rows, 20)])
+    assert library_calls == [5]

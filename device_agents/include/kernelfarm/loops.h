@@ -6,6 +6,7 @@
 //   unzip(v), zip(v)             on vec v[2^k]: consecutive floats to one vector for each phase, and back
 //   transpose(from, from_pitch, rows, columns, to, to_pitch)    to[c][r] = from[r][c]
 //   scratch<slot>(n)             n floats of this thread's own, aligned, and kept between calls
+//   huge_pages(p, n)             before n new floats are first written, asks for large pages, which fault far less often
 //   ceil_div(a, b), round_up(a, b), log1p(v), expm1(v)
 #ifndef KERNELFARM_LOOPS_H
 #define KERNELFARM_LOOPS_H
@@ -13,6 +14,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <utility>
+#include <sys/mman.h>
 
 #define KF_LAMBDA __attribute__((always_inline))
 
@@ -139,6 +141,13 @@ inline void transpose(const float* from, int64_t from_pitch, int64_t rows, int64
     }
 }
 
+constexpr size_t huge_page = 2 << 20;
+
+inline void huge_pages(float* p, int64_t n) {
+    const uintptr_t begin = round_up(uintptr_t(p), huge_page), end = uintptr_t(p + n) / huge_page * huge_page;
+    if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // only advice, so it may fail
+}
+
 namespace {  // or every library in the process would share one set of slots
 struct Slot {
     float* data = nullptr;
@@ -151,8 +160,9 @@ __attribute__((noinline)) float* scratch(int64_t n) {
     thread_local Slot mine;
     if (n > mine.size) {
         std::free(mine.data);
-        const size_t bytes = round_up(n * sizeof(float), 64);
-        if (!(mine.data = static_cast<float*>(std::aligned_alloc(64, bytes)))) std::abort();
+        const size_t unit = n * sizeof(float) >= huge_page / 4 ? huge_page : 64, bytes = round_up(n * sizeof(float), unit);
+        if (!(mine.data = static_cast<float*>(std::aligned_alloc(unit, bytes)))) std::abort();
+        huge_pages(mine.data, bytes / sizeof(float));
         std::memset(mine.data, 0, bytes);  // lanes that are computed and dropped must not hold slow subnormals
         mine.size = n;
     }

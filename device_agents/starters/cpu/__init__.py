@@ -8,6 +8,8 @@ from device_agents.starters.graph import Conv, Node, Pool
 from device_agents.starters.program import Writer
 from device_agents.starters.stages import Headed, Stage, Sweep
 
+_MAPPED_FLOATS = 1 << 23  # glibc maps so large a block afresh in each call, and every page of it faults
+
 
 class Kernels:
     def __init__(self, winograd: bool) -> None:
@@ -28,6 +30,9 @@ class Kernels:
             else:
                 name, bounds = calls[0][0], ["0", str(samples)] * _takes_samples(run[0])
             arguments = [*map(writer.pointer, inputs), *map(writer.allocate, outputs), *bounds]
+            for node in (node for node in outputs if node.size >= _MAPPED_FLOATS):
+                advise = self._unit.define("advise", ["float* p", "int64_t n"], ["huge_pages(p, n);"])
+                writer.body.append(f"lib.{advise}({writer.value(node)}, {node.size})")
             writer.body.append(f"lib.{name}({', '.join(arguments)})")
 
     def _define(self, stage: Stage, samples: int, read_later: Collection[Node]) -> tuple[str, list[Node]]:

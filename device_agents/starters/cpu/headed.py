@@ -20,14 +20,17 @@ def pack_filters(weight, groups):
     return padded.unflatten(1, (-1, rows)).permute(0, 1, 4, 3, 2)"""
 
 _TO_POINTS = '''\
-def filters_at_points(weight):
-    """Each filter as a polynomial, at Winograd's points."""
+def filters_at_points(weight, *strides):
+    """Each part of each filter as a polynomial, at Winograd's points."""
     points = torch.tensor([0, 0.625, -0.625, 1.5, -1.5], dtype=torch.float64)
     scales = (points[:, None] - points).fill_diagonal_(1).prod(1, keepdim=True)
-    down, across = (
-        torch.cat([points[:, None] ** torch.arange(k) / scales, torch.eye(k)[-1:]]) for k in weight.shape[3:]
-    )
-    return torch.einsum("ocdhw,ih,jw->ocijd", weight.double(), down, across).float()'''
+    values, tables = torch.cat([points[:, None] ** torch.arange(3) / scales, torch.eye(3)[-1:]]), []
+    for size, stride in zip(weight.shape[3:], strides):
+        firsts = torch.tensor([tap for tap in range(size) if tap // stride % 3 == 0])
+        picks = (firsts[:, None, None] + stride * torch.arange(3)[:, None] == torch.arange(size)).double()
+        tables.append(values @ picks if size > 1 else picks[:, :1])  # by part, point and tap
+    across = torch.einsum("ocdhw,qjw->ocdhqj", weight.double(), tables[1])
+    return torch.einsum("ocdhqj,pih->ocijdpq", across, tables[0]).float()'''
 
 _MOST_DEPTHWISE_TAPS = 16  # along one axis, since its loops are unrolled
 _TRANSFORM = 3  # multiply-adds that each value costs on its way to Winograd's points or back
@@ -111,7 +114,9 @@ def _convolution(head: Conv, unit: Unit, winograd: bool) -> tuple[str, str, Node
             "WINOGRAD_PATCHES", 6 * unit.lanes if unit.lanes < 16 else 48, [16, 24, 32, 48, 64, 96, 128, 192]
         )
         unit.helpers[_TO_POINTS] = None
-        packed = call("pack_filters(filters_at_points({0}), 1)", weight.shape, weight)
+        packed = call(
+            f"pack_filters(filters_at_points({{0}}, {plane[0].stride}, {plane[1].stride}), 1)", weight.shape, weight
+        )
         return "Winograd convolution", f"winograd<{channels}, {out}, {_axes(head.axes)}>", packed
     unit.use("block", "axis", "convolution")
     unit.parameter("CONV_UNFOLD", 16, [2, 6, 48, 1000])
@@ -124,11 +129,14 @@ def _suits_winograd(head: Conv, lanes: int) -> bool:
     depth, *plane = head.axes
     if (
         head.groups > 1
-        or depth.transposed
-        or any(a.kernel not in (3, 5) or (a.stride, a.dilation) != (1, 1) for a in plane)
+        or plane[1].kernel == 1
+        or any(a.transposed for a in head.axes)
+        or any(a.dilation > 1 for a in plane)
     ):
         return False
-    out, deep = head.shape[1], head.args[1].shape[1] * depth.kernel
-    patches = -(-math.prod(-(-axis.out // (7 - axis.kernel)) for axis in plane) // lanes) * lanes
-    direct = math.prod(axis.out * axis.kernel for axis in plane) * deep * out
-    return 36 * patches * (deep * out + _TRANSFORM * (2 * deep + out)) < _WORTH * direct
+    out, channels = head.shape[1], head.args[1].shape[1] * depth.kernel
+    deep = channels * math.prod(sum(tap // axis.stride % 3 == 0 for tap in range(axis.kernel)) for axis in plane)
+    patches = math.prod(-(-axis.out // 4) if axis.kernel > 1 else axis.out for axis in plane)
+    values = -(-patches // lanes) * lanes * math.prod(6 for axis in plane if axis.kernel > 1)
+    direct = math.prod(axis.out * axis.kernel for axis in plane) * channels * out
+    return values * (deep * out + _TRANSFORM * (2 * deep + out)) < _WORTH * direct

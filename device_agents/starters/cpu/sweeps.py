@@ -132,7 +132,7 @@ class _Passes:
         if not places:
             return []
         again = len(self.passes) > 1
-        self.unit.parameter("SWEEP_PREFETCH", 2 if again else 0, [0, 2, 3])
+        self.unit.parameter("SWEEP_PREFETCH", 3 if again else 0 if None in self.passes else 2, [0, 2, 3])
         ahead = (self.along if self.rows else "SWEEP_TILE") if again else 1024
         return [f"if (SWEEP_PREFETCH) __builtin_prefetch({place} + {ahead}, 0, SWEEP_PREFETCH);" for place in places]
 

@@ -35,12 +35,12 @@ class Kernels:
                 self.families[f"library {'convolution' if isinstance(head, Conv) else type(head).__name__.lower()}"] = (
                     None
                 )
-                _bind(head, library.expression(head, writer, folded), writer)
+                writer.assign(head, library.expression(head, writer, folded))
             elif isinstance(head, Matmul) and (pieces := products.pieces_of(head)) > 1:
                 kernel = products.matmul(Headed([head], [head]), self._precision, folded, pieces)
                 parts = dataclasses.replace(head, shape=(pieces, *head.shape))
                 self._run(kernel, [parts], writer)
-                _bind(head, f"{writer.value(parts)}.sum(0)", writer)
+                writer.assign(head, f"{writer.value(parts)}.sum(0)")
             else:
                 self._run(self._kernel(stage, folded), stage.outputs, writer)
                 continue
@@ -87,12 +87,6 @@ def _folded(stages: Sequence[Stage], later: Collection[Node]) -> set[Node]:
         if not isinstance(reader, Matmul) or arg.shape[-2:] != arg.root.shape[-2:]:
             found.discard(arg.root)
     return found
-
-
-def _bind(node: Node, text: str, writer: Writer) -> None:
-    """Give the node a buffer that the expression makes, in place of an empty one."""
-    name = writer.allocate(node)
-    writer.body[-1] = f"{name} = {text}"
 
 
 def _with_epilogue(stage: Stage, waiting: list[Stage], later: Collection[Node]) -> list[Stage]:
