@@ -8,7 +8,7 @@ import random
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
-from archive.records import Attempt, Call, Proposal, Waiting
+from archive.records import BEST, Attempt, Call, Proposal, Waiting
 from archive.store import Store
 from device_agents.records import InfrastructureError, Reason
 from evolve.backlog import Backlog
@@ -88,6 +88,7 @@ class Search:
     def step(self, share: float, slots: int, width: int) -> None:
         """Start what can be started. `share` is how many more it may judge, and `slots` how many at once."""
         slots += min(self._queued, _QUEUED_PER_SLOT * slots)
+        slots = min(slots, 1) if self._trying_starters() else slots
         self._advance(share)
         may_propose = self._stage == "open" and self.proposes and slots > 0
         while may_propose and len(self.backlog) < min(share, slots) and (migrants := self.keyless.migrants()):
@@ -101,6 +102,13 @@ class Search:
             self.running.launch("judge", self._judge(waiting))
         if may_propose:
             self._propose(share - len(self.backlog) - self.running.count("keyless"), slots, width)
+
+    def _trying_starters(self) -> bool:
+        """Until one beats the baseline, each has the device to itself: the first good kernel then comes soonest."""
+        if self._stage != "seeds" or self._store.holders[BEST].mutator != "baseline":
+            return False
+        waiting = (*self.backlog, *filter(None, map(self._store.unjudged, self._in_hand)))
+        return any(each.proposal.mutator == "starter" for each in waiting)
 
     def _next(self) -> Waiting | None:
         """A model's proposals are paid for, so even its skipped ones come before any new keyless one."""
@@ -289,4 +297,5 @@ class Search:
             unranked = "right" if m.accepted else f"rejected ({m.reason}): {m.message}"
             wide = any(ratio.high > 1.5 * ratio.low for ratio in m.speedup.values())
             rough = ", but only roughly: the timings were noisy" if wide else ""
-            self._say(f"seed ({attempt.note}): {f'{m.fitness:.2f}x the baseline' if m.fitness else unranked}{rough}")
+            kind = "starter" if attempt.mutator == "starter" else "seed"
+            self._say(f"{kind} ({attempt.note}): {f'{m.fitness:.2f}x the baseline' if m.fitness else unranked}{rough}")

@@ -12,7 +12,8 @@ from device_agents.native import core, icd, opencl
 from device_agents.sandbox import wire
 
 SIMULATOR = "KERNELFARM_OPENCL_SIMULATOR"  # the variable that names its library, to a worker that is to use it
-_SANITIZE = ["-fsanitize=address", "-g1", "-O1", "-fno-omit-frame-pointer"]
+_CHECKS_AS_CALLS = "--param=asan-instrumentation-with-call-threshold=0"  # inline, an unrolled kernel builds far slower
+_SANITIZE = ["-fsanitize=address", "-g1", "-O1", "-fno-omit-frame-pointer", _CHECKS_AS_CALLS]
 
 sources: dict[str, tuple[list[str], dict[str, str]]] = {}  # by library: its C++ lines, and the remarks by line
 

@@ -62,7 +62,7 @@ def _write(cases: Sequence[_Case], device: str) -> dict[str, str]:
             for case, outputs, steps in zip(cases, graphs, plans, strict=True)
         ]
         source = candidate.assemble_cases(written, kernels.imports(), kernels.definitions())
-        found.setdefault(source, f"starter: {', '.join(kernels.families)}")
+        found.setdefault(source, ", ".join(kernels.families))
     return found
 
 

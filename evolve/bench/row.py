@@ -110,7 +110,7 @@ def _found_by(db: Database, id: str) -> str:
         sql = "SELECT model, note, mutator, parents FROM proposals WHERE id = ?"
         model, note, mutator, parents = db.execute(sql, [id]).fetchone()
         if model or not json.loads(parents):
-            return model or note or mutator
+            return model or (f"starter: {note}" if mutator == "starter" else note or mutator)
         id = json.loads(parents)[0]
 
 

@@ -55,16 +55,16 @@ def test_products_are_exact_unless_tf32_is_allowed(monkeypatch):
     task = ONE_OF_EACH["linear"].source
     for allowed, precision in ((False, "ieee"), (True, "tf32")):
         monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(allow_tf32=allowed))
-        assert f'input_precision="{precision}"' in sources(task)["starter: matmul"]
+        assert f'input_precision="{precision}"' in sources(task)["matmul"]
 
 
 def test_no_starter_is_a_library_call_alone():
-    assert [*sources(case("", "x.T @ y", (19, 33), (19, 5)).source)] == ["starter: matmul"]
+    assert [*sources(case("", "x.T @ y", (19, 33), (19, 5)).source)] == ["matmul"]
     assert not sources(case("", f"{ATTEND}(x, x, x)", (1, 2, 9, 300)).source)
 
 
 def test_equal_layers_share_a_kernel_and_its_parameters():
-    source = sources(case("", "((x @ y).relu() @ y).relu()", (40, 40), (40, 40)).source)["starter: matmul"]
+    source = sources(case("", "((x @ y).relu() @ y).relu()", (40, 40), (40, 40)).source)["matmul"]
     assert (source.count("def matmul_kernel"), source.count("matmul_kernel_0[")) == (1, 2)
     assert "MATMUL2" not in source
 

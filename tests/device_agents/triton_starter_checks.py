@@ -54,7 +54,7 @@ def main(folder, mode, *names):
     found = {name: sources(SMALL[name].source) for name in names}
     triton_offline.interpret()
     for at, (name, starters) in enumerate(found.items()):
-        assert any(SMALL[name].family in note.removeprefix("starter: ").split(", ") for note in starters), name
+        assert any(SMALL[name].family in note.split(", ") for note in starters), name
         torch.manual_seed(0)
         task = load(Path(folder, f"task_{at}.py"), SMALL[name].source)
         model, inputs = task.Model().eval(), task.get_inputs()

@@ -25,7 +25,7 @@ def test_attention_s_arithmetic_is_counted(judge):
 
 
 def test_a_reference_that_reaches_its_weights_through_a_lambda(evaluate):
-    init = "self.layer = nn.LayerNorm(1021)\nself.apply_it = lambda x: self.layer(x)"
+    init = "self.layer = nn.LayerNorm(37)\nself.apply_it = lambda x: self.layer(x)"
     subject = task("self.apply_it(x)", init=init)
     verdict = evaluate(subject, subject.source + "\nModelNew = Model\n", library_only=True)
     assert verdict.accepted, verdict.message

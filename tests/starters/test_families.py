@@ -98,10 +98,7 @@ def test_a_family_is_right(family):
 
 @pytest.mark.parametrize(
     "family",
-    [
-        name if name in ("pool", "Winograd convolution") else pytest.param(name, marks=pytest.mark.slow)
-        for name in FAMILIES
-    ],
+    [name if name in ("pool", "matmul") else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES],
 )
 def test_a_family_is_right_with_avx2(family, monkeypatch):
     monkeypatch.setenv("ATEN_CPU_CAPABILITY", "avx2")
