@@ -2,7 +2,7 @@
 # Every key is optional. Durations read like 90s, 10m, 1h30m or 3d.
 
 llm:
-  # With no model, the search uses TorchInductor's code, rewrites and parameter mutation.
+  # With no model, the search uses starter kernels, TorchInductor's code, rewrites and parameter mutation.
   # API keys come from the environment (OPENAI_API_KEY, ANTHROPIC_API_KEY and so on), never from this file.
   # model: openai/my-model                # any litellm name, as PROVIDER/MODEL
   # api_base: http://127.0.0.1:8000/v1    # a local or self-hosted server

@@ -39,8 +39,8 @@ DEFAULT_BUDGET = 200  # for each task
 _CONFIRMATION_S = 14.0
 _LAST_WAIT_LEASES = 4  # for an agent that is missing when its best is to be confirmed
 NO_MODEL = (
-    "No model is configured, so the search uses TorchInductor's code, rewrite rules and parameters. To add one, set "
-    "its key in the environment and pass --model PROVIDER/NAME (and --api-base URL for a local server)."
+    "No model is configured, so the search uses starter kernels, TorchInductor's code, rules and parameters. To add "
+    "one, set its key in the environment and pass --model PROVIDER/NAME (and --api-base URL for a local server)."
 )
 _NEEDS_A_MODEL = (
     "No model is configured, and only a model edits your own code. Pass --model, or answer `ask` with `tell`."

@@ -13,7 +13,7 @@ from evolve.mcp_views import View
 from evolve.progress import LogLines
 from evolve.sources import MAX_SOURCE_BYTES, read_reply, read_source
 
-_OPENING_BUDGET = 3  # the baseline and two seeds, or one seed and its first rewrite
+_OPENING_BUDGET = 3  # the baseline, and the first two of its starters and seeds
 
 
 def _text(what: str, text: str | None, file: str | None) -> str:

@@ -12,23 +12,11 @@ import torch
 from device_agents.inductor.capture import NoSeedError, Output, Trace, size_conditions
 from device_agents.inductor.wrapper import Program, free_names
 
-_RESERVED = re.compile(
-    r"torch|triton|lib|aten|device|inf|nan|math|float|map|range|pack\w+|prepared?|filters_at_points|(buf|c|s)\d+"
-)
-_OWN_NAMES = {
-    "SOURCE",
-    "PARAMS",
-    "CHOICES",
-    "CONSTRAINTS",
-    "SIGNATURE",
-    "lib",
-    "fits",
-    "run_kernels",
-    "prepare",
-    "prepared",
-}
-
-_PER_CASE = re.compile(r"(?<![\w.])(SIGNATURE|PREPARED|fits|run_kernels|prepared?|ModelNew(?=\())\b|\bas_compiled\b")
+_CASE_NAMES = ("SIGNATURE", "PREPARED", "fits", "run_kernels", "prepare", "prepared")
+_HELPERS = ("packed_matmul", "pack_panels", "pack_filters", "filters_at_points")
+_OWN_NAMES = {"SOURCE", "PARAMS", "CHOICES", "CONSTRAINTS", "lib", *_CASE_NAMES, *_HELPERS}
+_RESERVED = re.compile(rf"torch|triton|aten|device|inf|nan|math|float|map|range|(buf|c|s)\d+|{'|'.join(_OWN_NAMES)}")
+_PER_CASE = re.compile(rf"(?<![\w.])({'|'.join(_CASE_NAMES)}|ModelNew(?=\())\b|\bas_compiled\b")
 
 Case = tuple[str, torch.nn.Module, Sequence[Any], Trace, Program]  # a task's source, model and inputs come first
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from device_agents.baselines import baseline_named, baseline_source
+from device_agents.baselines import AUTOTUNE, baseline_named, baseline_source
 from device_agents.declarations import Workload
 from device_agents.records import Candidate, Depth, InputError, Job, Measurement, Ratio, Reason, Task, TaskInfo
 
@@ -44,7 +44,8 @@ def _by_key(tables: Sequence[Mapping[str, T]], weights: Sequence[float], mean: C
 def _by_baseline(tables: Sequence[Mapping[str, T]], weights: Sequence[float], mean: Callable[..., T]) -> dict[str, T]:
     """On a workload where torch.compile fails, its user has eager."""
     names = dict.fromkeys(name for each in tables for name in each) if all(tables) else ()
-    return {name: mean([each.get(name, each["eager"]) for each in tables], weights) for name in names}
+    counted = [name for name in names if name != AUTOTUNE or all(name in each for each in tables)]
+    return {name: mean([each.get(name, each["eager"]) for each in tables], weights) for name in counted}
 
 
 def _positive_mean(values: Sequence[float | None], weights: Sequence[float]) -> float | None:

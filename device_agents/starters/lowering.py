@@ -1,6 +1,7 @@
 """Read a traced model into the graph. An operator with no template, or with unusual arguments, stays a call."""
 
 import dataclasses
+import inspect
 import math
 import operator
 import re
@@ -13,18 +14,38 @@ from torch.utils._pytree import tree_leaves
 
 from device_agents.inductor.capture import NoSeedError
 from device_agents.starters import pointwise, reductions, structured
-from device_agents.starters.graph import Argument, Call, Node, Scan, call, view
+from device_agents.starters.graph import Argument, Call, Node, Scan, apply, call, view
 
 _OPERATORS = pointwise.OPERATORS | reductions.OPERATORS | structured.OPERATORS
 _RESHAPES = {
     "view", "_unsafe_view", "reshape", "_reshape_alias", "squeeze", "unsqueeze", "clone", "detach", "alias",
     "lift_fresh_copy", "contiguous", "expand", "slice", "select", "repeat", "_to_copy",
 }  # fmt: skip
+# A quotient that is one rounding short of a whole number changes what these give.
+_STEPS = {
+    "floor",
+    "ceil",
+    "round",
+    "trunc",
+    "frac",
+    "remainder",
+    "fmod",
+    "eq",
+    "ne",
+    "ge",
+    "gt",
+    "le",
+    "lt",
+    "bucketize",
+}
 _LARGEST_LITERAL = 4096
+_MOST_OPERATORS = 5000
 
 
 def lower(module: fx.GraphModule, names: Sequence[str], inputs: int) -> list[Node]:
     """The outputs. `names` are for the arguments, of which the first `inputs` are not weights. Raises NoSeedError."""
+    if (count := len(module.graph.nodes)) > _MOST_OPERATORS:
+        raise NoSeedError(f"its graph has {count:,} nodes, and the limit for a starter is {_MOST_OPERATORS:,}")
     values: dict[fx.Node, Any] = {}
     for node in module.graph.nodes:
         example = node.meta.get("val")
@@ -55,8 +76,14 @@ def _literal(tensor: torch.Tensor) -> Node:
 def _operator(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
     target: Any = node.target
     name, example = target.overloadpacket.__name__, node.meta.get("val")
-    if "as_strided" in name or name.endswith("_"):
-        raise NoSeedError(f"no starter allows {name}, which depends on where a tensor lies in memory")
+    if "as_strided" in name or target._schema.is_mutable:
+        raise NoSeedError(f"no starter allows {name}, which changes a tensor or depends on where it lies in memory")
+    if not all(
+        isinstance(each, torch.Tensor) and all(type(n) is int for n in each.shape)
+        for each in tree_leaves(example)
+        if each is not None
+    ):
+        raise NoSeedError(f"no starter allows {name}, which gives a number or a shape that depends on the data")
     args: Any = fx.node.map_arg(node.args, values.__getitem__)
     named: Any = fx.node.map_arg(node.kwargs, values.__getitem__)
     several = isinstance(example, tuple | list)
@@ -76,6 +103,8 @@ def _with_templates(node: fx.Node, name: str, args: Any, named: Any, example: An
     operands = [each for each in tree_leaves((list(args), dict(named))) if isinstance(each, Node)]
     if not operands or not isinstance(example, torch.Tensor) or not example.numel():
         return None
+    if name == "clone" and named.get("memory_format") == torch.contiguous_format and isinstance(operands[0].root, Call):
+        return Call(tuple(operands), operands[0].shape, "{0}.contiguous()", aliases=True, dtype=example.dtype)
     if name in _RESHAPES:
         return operands[0] if (operands[0].size, operands[0].dtype) == (example.numel(), example.dtype) else None
     takes = {torch.float32, torch.bool} if name in ("mul", "where", "masked_fill") else {torch.float32}
@@ -84,6 +113,8 @@ def _with_templates(node: fx.Node, name: str, args: Any, named: Any, example: An
         return None
     if any(isinstance(each, complex) for each in args) or (example.dtype != torch.float32 and "arg" not in name):
         return None
+    if name == "div" and not named and _meets_a_step(node):
+        return apply("div", *args)
     if name == "flip":
         return _reversed_scan(node, values)
     if name in structured.WINDOWS:
@@ -91,7 +122,25 @@ def _with_templates(node: fx.Node, name: str, args: Any, named: Any, example: An
     rule = _OPERATORS.get(getattr(node.target, "__name__", "")) or _OPERATORS.get(name)
     if name == "mul" and any(each.dtype == torch.bool for each in operands) and len(operands) < 2:
         return None
-    return rule(*args, **named) if rule else None
+    try:
+        inspect.signature(rule).bind(*args, **named)  # type: ignore[arg-type]
+    except TypeError:  # there is no rule, or none for this overload
+        return None
+    return rule and rule(*args, **named)
+
+
+def _meets_a_step(quotient: fx.Node) -> bool:
+    """Whether it reaches a rounding, a comparison or a cast to integers, by way of elementwise operators."""
+    seen, waiting = set(), [*quotient.users]
+    while waiting:
+        user = waiting.pop()
+        name = getattr(getattr(user.target, "overloadpacket", None), "__name__", "")
+        if name in _STEPS or (name == "_to_copy" and not user.meta["val"].is_floating_point()):
+            return True
+        if user not in seen and (name in pointwise.OPERATORS or name in _RESHAPES):
+            seen.add(user)
+            waiting += user.users
+    return False
 
 
 def _reversed_scan(flip: Any, values: dict[fx.Node, Any]) -> Node | None:

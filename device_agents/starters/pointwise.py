@@ -48,8 +48,20 @@ def power(x: Operand, exponent: Operand) -> Node | None:
     return 1 / result if exponent < 0 else result
 
 
-def xlogy(x: Operand, y: Operand) -> Node:
+def divide(x: Node, y: Operand, rounding_mode: str | None = None) -> Node | None:
+    """A divisor that serves many elements is inverted once. A subnormal one is first scaled, or that would overflow."""
+    if rounding_mode:
+        return None
+    if not isinstance(y, Node) or y.size >= x.size:
+        return x / y
+    scale = select(2.0**-100, apply("abs", y), 2.0**32, 1)
+    return x * scale / (y * scale)
+
+
+def xlogy(x: Operand, y: Operand) -> Node | None:
     """Zero where x is, unless y is NaN."""
+    if not (isinstance(x, Node) and isinstance(y, Node)):
+        return None
     return select(apply("abs", x), 0, apply("log", y) * x, clamp(apply("abs", y), 0, 0) + x)
 
 
@@ -64,7 +76,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "sub": lambda a, b, alpha=1: a - b * alpha,
     "rsub": lambda a, b, alpha=1: b - a * alpha,
     "mul": lambda a, b: a * b,
-    "div": lambda a, b, rounding_mode=None: None if rounding_mode else a / b,
+    "div": divide,
     "neg": lambda x: x * -1,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / apply("sqrt", x),

@@ -67,8 +67,11 @@ class TaskRun:
             return state if state.row and not state.row.best else _State()
         with queries.reading(self.folder) as db:
             # After a kill or an outage, the time that counts is that until the last thing which it brought.
-            sql = "max(created_at) FROM llm_calls" if state.models else "max(judged_at) FROM proposals"
-            clock = state.clock.stopped(db.execute(f"SELECT {sql}").fetchone()[0] or 0.0)
+            # What came after its time would have run out is the work of a later `tell` or `run`.
+            column, table = ("created_at", "llm_calls") if state.models else ("judged_at", "proposals")
+            latest = (state.clock.open_since or 0.0) + self._time_s - state.clock.spent_s()
+            last = db.execute(f"SELECT max({column}) FROM {table} WHERE {column} <= ?", [latest]).fetchone()[0]
+            clock = state.clock.stopped(last or 0.0)
             best = queries.holders(db, self._task.id, state.device).get(BEST)
         overtaken = state.row and state.row.best and (not best or best.id != state.row.best)  # by a `tell`, say
         return dataclasses.replace(state, clock=clock, row=None if overtaken else state.row)
@@ -101,13 +104,21 @@ class TaskRun:
         row = self._state.row
         if row is None or self._owes_a_search or (row.speedup and not {*self._baselines} <= {*self._state.baselines}):
             return None
-        return dataclasses.replace(row, task=self._name, campaign=self.folder.name if row.best else "")
+        return self.latest_row
+
+    @property
+    def latest_row(self) -> Row | None:
+        """It stands in the table until more work has given a new one."""
+        row = self._state.row
+        return row and dataclasses.replace(row, task=self._name, campaign=self.folder.name if row.best else "")
 
     def finish(self, device: str, progress: Progress) -> None:
         """`device` is the kind that the suite has used so far, if any. A fault of the task's own becomes its row."""
         try:
             drive(self._work(device, progress))
         except TaskRefused as error:
+            if self._state.clock.spans:  # it has been judged before, so the machine is at fault: short of memory, say
+                raise InfrastructureError(str(error)) from None
             ended = self._ended(self._state.clock.stopped(0.0))
             self._save(dataclasses.replace(ended, row=Row(self._name, Outcome.FAILED, str(error))))
         except KeyboardInterrupt:
@@ -133,11 +144,11 @@ class TaskRun:
         @contextlib.asynccontextmanager
         async def around(pool: Pool) -> AsyncIterator[None]:
             kind = await self._one_kind(pool, device)
-            self._save(_State(clock, device=kind, models=models))
+            self._save(_State(clock, device=kind, models=models, row=self._state.row))
             yield
             if not pool.capacity(Need(kind)):
                 raise InfrastructureError(f"no agent with {kind} was taking work when the search ended")
-            self._save(self._ended(clock.stopped(time.time())))
+            self._save(dataclasses.replace(self._ended(clock.stopped(time.time())), row=None))
             await self._race(pool, progress)
 
         config = override(self._config, "search", time=round(max(self._time_s - clock.spent_s(), _LEAST_S), 1))
@@ -175,7 +186,10 @@ class TaskRun:
             self._config.judge.timeout,
         )
         need = Need.to_run([best.source, *(each.source for each in others.values())], task, scope[1])
-        race = await pool.ask(need, lambda agent: agent.line_up(job), _PATIENCE_S)
+        try:
+            race = await pool.ask(need, lambda agent: agent.line_up(job), _PATIENCE_S)
+        except InputError as error:
+            raise TaskRefused(str(error)) from None
         with queries.reading(self.folder) as db:
             row = row_of(self._name, db, scope, best, race, self._state.clock)
         self._save(dataclasses.replace(self._state, baselines=self._baselines, row=row))

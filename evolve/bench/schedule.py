@@ -59,7 +59,7 @@ class Schedule:
                 name: TaskRun(name, task, self._out, self._config, self._baselines)
                 for name, task in self._tasks.items()
             }
-            self._rows |= {name: row for name, run in runs.items() if (row := run.row)}
+            self._rows |= {name: row for name, run in runs.items() if (row := run.latest_row)}
             if other := sum(run.has_other_models for run in runs.values()):
                 self._say(f"warning: {other} of the tasks had another --model; to compare models, use another --out")
             fault, in_a_row = None, 0
@@ -75,7 +75,7 @@ class Schedule:
                         in_a_row = 0
                     if in_a_row == _MOST_FAULTS:
                         break
-            self._rows |= {name: row for name, run in runs.items() if (row := run.row)}
+            self._rows |= {name: row for name, run in runs.items() if (row := run.latest_row)}
             self._write()
             return fault
 
@@ -84,7 +84,7 @@ class Schedule:
             with _progress() as progress:
                 run.finish(device, progress)
         except InfrastructureError as error:
-            self._rows[name] = Row(name, Outcome.PENDING, str(error))
+            self._rows[name] = run.latest_row or Row(name, Outcome.PENDING, str(error))
             self._say(f"warning: {name} is left for the next call: {error}")
             return error
         assert run.row is not None

@@ -26,9 +26,11 @@ FAST, SLOW, WRONG, REFUSED, FREE = range(101, 106)  # sizes, by which the device
 
 
 class Device(ReplayedDevice):
-    broken = False
+    broken = short_of_memory = False
 
     def describe(self, task):
+        if self.short_of_memory:
+            raise InputError("it does not fit in memory")
         if constants(task.source)["size"] == REFUSED:
             raise InputError("the reference does not run: [red]no[/red] | way")
         return super().describe(task)
@@ -192,6 +194,15 @@ def test_a_fault_of_ours_is_not_the_tasks(device):
     device.broken, judged = False, len(device.jobs)
     assert bench()[0][0]["outcome"] == "kernel"
     assert len(device.jobs) == judged
+
+
+def test_a_passing_refusal_leaves_a_finished_row(device):
+    suite(FAST)
+    (row,), _ = bench()
+    device.short_of_memory = True
+    with pytest.raises(InfrastructureError, match="does not fit"):
+        bench(budget=3)
+    assert json.loads(Path("runs/suite/table.json").read_text())["rows"] == [row]
 
 
 def test_bad_usage_is_not_the_tasks_either(device, tmp_path):

@@ -125,3 +125,20 @@ def test_cross_entropy_ignores_and_checks_labels():
     drawn.check(built)
     with torch.no_grad(), pytest.raises(IndexError, match="Target 7 is out of bounds"):
         built(drawn.inputs[0], drawn.inputs[1] + 1)
+
+
+def test_values_that_random_inputs_never_hold():
+    drawn = Drawn(
+        [
+            "(x.masked_fill(x >= 0, -1e30) * 0.1).softmax(1)", "(x.masked_fill(x >= 0, -1e9) / 0.07).log_softmax(0)",
+            "(x / 41).floor()", "(x / 41 + 1).long()", "(x * 1e-42) / (x * 1e-42).sum(1, True)",
+            "(x * 1e18).cumprod(1)", "torch.xlogy(x, 2.0)", "(x.long() >> 1) * x.relu()",
+        ],
+        {"x": "41.0 * torch.arange(40).repeat(3, 1)"},
+    )  # fmt: skip
+    with torch.no_grad():
+        results = zip(
+            drawn.expressions, drawn.build(drawn.sources[0])(*drawn.inputs), drawn.model(*drawn.inputs), strict=True
+        )
+        for expression, ours, eager in results:
+            assert torch.allclose(ours, eager, rtol=1e-5, atol=0), expression

@@ -86,9 +86,22 @@ def test_other_operators_stay_calls_and_outputs_are_new_tensors():
     assert len({each.untyped_storage().data_ptr() for each in tensors}) == len(tensors)
 
 
+def test_a_library_call_gets_the_contiguous_copy_that_was_made_for_it():
+    layers = {"rnn": "nn.LSTM(6, 8, batch_first=True)", "a": "nn.Linear(8, 5)"}
+    drawn = Drawn(
+        ["a(rnn(x)[0])", "torch.view_as_complex(x[:2].permute(2, 1, 0).contiguous()).abs()"],
+        {"x": "torch.randn(3, 4, 6)"},
+        layers,
+    )
+    drawn.check(drawn.build(drawn.sources[0]))
+
+
 def test_a_task_with_no_template_has_no_starter():
     assert Drawn(["x.sort()[0]"], {"x": "torch.randn(9)"}).found == []
     assert Drawn(["x.softmax(0)"], {"x": "torch.randn(9).double()"}).found == []
+    for expression in ("x / x.max().item()", "x[x > 0].sum()"):
+        with pytest.raises(NoSeedError):
+            Drawn([expression], {"x": "torch.randn(9)"})
     with pytest.raises(NoSeedError, match="one graph"):
         Drawn(["x.exp() if x.sum() > 0 else x"], {"x": "torch.randn(9)"})
 

@@ -44,12 +44,16 @@ class _Passes:
         costly: set[Node] = set()
         kept: dict[Node, None] = {}
         work = {}
+        # What a maximum was taken of must be subtracted from it as it was, not with a multiply fused in.
+        compared = {
+            node.args[0].root for node in self.stage.nodes if isinstance(node, Reduce) and node.op in ("max", "min")
+        }
         for name, wanted in self.passes.items():
             computed = formulas.needed(wanted, maps - costly)
             kept |= {arg.root: None for arg in (*wanted, *(a for n in computed for a in n.args)) if arg.root in costly}
             work[name] = sum(node.op in formulas.COSTLY for node in computed)
             for node in computed:
-                if node.op in formulas.COSTLY or any(arg.root in costly for arg in node.args):
+                if node.op in formulas.COSTLY or node in compared or any(arg.root in costly for arg in node.args):
                     costly.add(node)
         return list(kept), max(reversed(work), key=work.__getitem__)
 
@@ -78,15 +82,21 @@ class _Passes:
         fence = ["if (SWEEP_STREAM) fence();"] * self.streams
         return ["#pragma omp parallel", "{", *indented([*self._scratch(), shared, *nest, *fence]), "}"]
 
+    @property
+    def _kept_shape(self) -> tuple[int, str]:
+        """Runs, and the pitch between them."""
+        whole = f"round_up({self.length}, lanes)"
+        return (self.full[1][1], whole) if self.rows else (self.along, f"std::min<int64_t>(SWEEP_TILE, {whole})")
+
     def _scratch(self) -> list[str]:
-        if not self.kept:
-            return []
-        size = f"{self.full[1][1]} * round_up({self.length}, lanes)" if self.rows else f"{self.along} * SWEEP_TILE"
-        return [f"float* kept = scratch<0>({len(self.kept)} * {size});"]
+        runs, pitch = self._kept_shape
+        return [
+            f"constexpr int64_t pitch = {pitch};",
+            f"float* kept = scratch<0>({len(self.kept) * runs} * pitch);",
+        ] * bool(self.kept)
 
     def _kept_at(self, node: Node) -> str:
-        runs, pitch = (self.full[1][1], f"round_up({self.length}, lanes)") if self.rows else (self.along, "SWEEP_TILE")
-        return f"kept + ({self.kept.index(node) * runs} + r) * {pitch} + {'j' if self.rows else 't'}"
+        return f"kept + ({self.kept.index(node) * self._kept_shape[0]} + r) * pitch + {'j' if self.rows else 't'}"
 
     def _passes(self) -> list[str]:
         lines: list[str] = []

@@ -16,7 +16,14 @@ KF_INLINE void scan_row(auto value, auto finish) {
         const int64_t r = reverse ? runs - 1 - run : run;
         each_vector(length, [&](int64_t ahead, auto part) KF_LAMBDA {
             const int64_t j = reverse ? length - part.n - ahead : ahead;
-            const vec v = scan_lanes<product, reverse>(part.only(value(r, j, part), product));
+            const vec x = part.only(value(r, j, part), product), v = scan_lanes<product, reverse>(x);
+            if constexpr (product) {  // near the ends of a float's range, the order of the products matters
+                if (!(reduce_max(kf::abs(v)) < 1e18f && reduce_min(kf::abs(v)) > 1e-18f && std::abs(carry) < 1e18)) {
+                    vec slowly;
+                    for (int i = 0; i < lanes; i++) slowly[reverse ? lanes - 1 - i : i] = carry *= x[reverse ? lanes - 1 - i : i];
+                    return finish(r, j, part, slowly);
+                }
+            }
             finish(r, j, part, product ? v * float(carry) : v + float(carry));
             const double all = v[reverse ? 0 : lanes - 1];
             carry = product ? carry * all : carry + all;
