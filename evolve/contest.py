@@ -26,6 +26,7 @@ from evolve.seats import Need
 
 OUR_OWN = ("inductor", "starter", "rule", "parameters")  # these may lean on libraries alone, and then hold no cell
 _MOST_REMATCHES = 3
+_SECOND_CHANCES = 2
 _REHEARSALS_KEPT = 256
 _DESK_PATIENCE_S = 120.0
 _WORTH_A_CHALLENGE = 1.015
@@ -45,6 +46,10 @@ def _with_resource_use(m: Measurement, earlier: Measurement | None) -> Measureme
     """What a kernel uses is learnt when it is first built for its device."""
     kernels = earlier.evidence.get("kernels") if earlier and not m.evidence.get("kernels") else None
     return dataclasses.replace(m, evidence=m.evidence | {"kernels": kernels}) if kernels else m
+
+
+def _is_undecided(m: Measurement) -> bool:
+    return m.depth is Depth.FULL and all(r.high > max(1.5, 2 * r.low) for r in m.speedup.values())
 
 
 def unconfirmed(best: Attempt) -> bool:
@@ -279,6 +284,13 @@ class Contest:
                     await self._challenge(attempt.id, self.again(attempt).candidate, m, titles)
                 return
 
+    async def _give_noise_a_second_chance(self) -> None:
+        """With no winner to confirm, there is time for those whose races were too noisy to decide anything."""
+        for attempt in [each for each in self._store.fastest(4) if _is_undecided(each.measurement)][:_SECOND_CHANCES]:
+            if self._store.holders[BEST].mutator == "baseline":
+                async with self._fighting(titles := self._titles(attempt.source, attempt.measurement)):
+                    await self._challenge(attempt.id, self.again(attempt).candidate, attempt.measurement, titles)
+
     def _may_lack_a_kernel(self, attempt: Attempt) -> bool:
         return self._config.allow_library_only or attempt.mutator in OUR_OWN
 
@@ -317,6 +329,7 @@ class Contest:
         lost while something else had the processor, or whose ranking was cut short.
         """
         await self._rematch(only_if_disturbed=True)
+        await self._give_noise_a_second_chance()
         for rematches in itertools.count():
             best = self._store.holders[BEST]
             if not unconfirmed(best):

@@ -82,11 +82,8 @@ def test_with_no_key_in_a_terminal_a_kernel_comes_out_that_runs_without_kernelfa
     for shown in ("No model is configured", "--model", "of 4 candidates", "cells", "spend", "torch.compile"):
         assert shown in screen.decode()
     assert (summary["evaluations"], summary["accepted"]) == (4, 4)
-    assert [row[0] for row in query(out, "SELECT mutator FROM attempts ORDER BY judged_at")][:3] == [
-        "baseline",
-        "inductor",
-        "rule",
-    ]
+    mutators = [row[0] for row in query(out, "SELECT mutator FROM attempts ORDER BY judged_at")]
+    assert mutators == ["baseline", "starter", "inductor", "rule"]
     assert json_lines(kernelfarm("status", out, "--json").stdout) == [summary]
     assert kernelfarm("export", out, "-o", tmp_path / "k.py").returncode == 0
     for file in (out / "best.py", tmp_path / "k.py"):

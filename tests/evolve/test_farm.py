@@ -393,6 +393,7 @@ def test_many_tasks_share_one_archive_and_its_budget(out, agent):
         run(files, out, set={"size": 7})
 
 
+@pytest.mark.alone
 def test_tasks_get_equal_time_on_a_device_however_long_their_jobs(out, agent):
     device, seconds = agent(seed=SEED), collections.Counter()
     answer, delays = device.evaluate, {"size_1": 0.04, "size_2": 0.16}

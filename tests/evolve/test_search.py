@@ -1,5 +1,6 @@
 """The loop, on a replayed device behind real gRPC, with a scripted LLM behind real litellm."""
 
+import dataclasses
 import itertools
 import random
 import signal
@@ -13,7 +14,7 @@ import archive
 import evolve
 from archive.records import Call, Question
 from archive.writer import Writer
-from device_agents.records import InfrastructureError
+from device_agents.records import Depth, InfrastructureError, Ratio
 from evolve.tasks import load_task
 from tests.command import count, fenced, json_lines, kernelfarm, query, start, wait_until
 from tests.replayed_device import ReplayedDevice, kernel
@@ -136,6 +137,30 @@ def test_a_kernel_that_lost_on_a_busy_machine_gets_a_rematch(task, out, replayed
     replayed.busy = False
     best = run(task, out, replayed, budget=2).best
     assert (best.mutator, best.confirmed) == ("inductor", True)
+
+
+def test_a_race_too_noisy_to_decide_is_run_again(task, out, replayed):
+    answer = replayed.evaluate
+
+    def evaluate(job):
+        m = answer(job)
+        if job.rivals and job.depth is Depth.FULL and sum(bool(j.rivals) for j in replayed.jobs) == 2:
+            wild = Ratio(0.9, 0.3, 3.0)
+            return dataclasses.replace(m, speedup=dict.fromkeys(m.speedup, wild), versus=dict.fromkeys(m.versus, wild))
+        return m
+
+    replayed.evaluate = evaluate
+    assert run(task, out, replayed, budget=2).best.mutator == "inductor"
+
+
+def test_starters_are_judged_alone_until_one_wins(task, out, replayed):
+    starters = [kernel(3, extra="FAILS = 'wrong_result'"), kernel(2)]
+    replayed.starters = lambda task: {"seeds": [("a family", each) for each in starters], "why_not": ""}
+    replayed.delay_s = 0.05
+    best = run(task, out, replayed, budget=4).best
+    assert (best.mutator, best.confirmed) == ("starter", True)
+    order = [job.candidate.source for job in replayed.jobs if job.rivals]
+    assert order[:4] == [starters[0], starters[1], starters[1], replayed.seed]
 
 
 def test_a_change_to_comments_is_a_duplicate_and_spends_no_budget(task, out, replayed):

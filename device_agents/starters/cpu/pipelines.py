@@ -60,19 +60,19 @@ def write(unit: Unit, stages: Sequence[Stage], calls: Sequence[tuple[str, list[N
     )
     unit.parameter("SLICE", start, [count for count in (1, 2, 4, 8, 16) if count <= samples])
     unit.parameter("SLICE_PER_THREAD", int(samples % (start * torch.get_num_threads()) == 0), [0, 1])
-    inside = [f"const int64_t last = std::min<int64_t>(first + SLICE, {samples});"]
+    inside = [f"const int64_t first = slice * SLICE, last = std::min<int64_t>(first + SLICE, {samples});"]
     inside += [
         f"float* slot{at} = scratch<{_FIRST_SLOT + at}>(SLICE * int64_t({size}));" for at, size in enumerate(sizes)
     ]
     inside += [f"{name}({', '.join(names[node] for node in nodes)}, first, last);" for name, nodes in calls]
+    slices = f"ceil_div({samples}, SLICE)"
     body = [
-        "// A slice goes either to one thread, or to all of them, a stage at a time.",
-        "#if SLICE_PER_THREAD",
-        "#pragma omp parallel for schedule(dynamic)",
-        "#endif",
-        f"for (int64_t first = 0; first < {samples}; first += SLICE) {{",
+        "auto run = [=](int64_t slice) {",
         *indented(inside),
-        "}",
+        "};",
+        "// A slice goes either to one thread, or to all of them, a stage at a time.",
+        f"if (SLICE_PER_THREAD && {slices} > 1) share({slices}, run);",
+        f"else for (int64_t slice = 0; slice < {slices}; slice++) run(slice);",
     ]
     made = {node for stage in stages for node in stage.outputs}
     kinds = [

@@ -9,6 +9,7 @@ from device_agents.starters.stages import Sweep, pattern_of
 
 _PARALLEL = 8192  # elements, under which waking the other threads costs more than it saves
 _STREAMED = 1 << 19  # floats in an output that is worth writing past the cache
+_BEST_STREAMED = range(3 << 19, 1 << 23)  # a smaller one stays in the cache, and a larger one is on fresh pages
 _TILE_FLOATS = 1 << 16  # in a tile of columns that is read again
 
 
@@ -60,27 +61,28 @@ class _Passes:
     def body(self) -> list[str]:
         unit, outer = self.unit, self.full[0][1]
         if self.streams:
-            unit.parameter("SWEEP_STREAM", 0, [1])
-        loops = [f"for (int64_t o = first * {outer // self.samples}; o < last * {outer // self.samples}; o++)"]
-        inside = []
-        if not self.rows:
+            unit.parameter("SWEEP_STREAM", int(len(self.passes) > 1 and self.stage.size in _BEST_STREAMED), [0, 1])
+        across = math.prod(extent for name, extent in self.reduced if name == "i")
+        units, inside = f"(last - first) * {outer // self.samples * across}", []
+        if self.rows:
+            inside.append(f"const int64_t o = first * {outer // self.samples} + unit;")
+        else:
             again = len(self.passes) > 1
             tile = 2 ** round(math.log2(min(max(_TILE_FLOATS // self.along, 64), 1024))) if again else 2048
             unit.parameter("SWEEP_TILE", tile, [64, 128, 256, 512, 1024, 2048, 4096])
-            loops += [
-                f"for (int64_t i = 0; i < {extent}; i++)" for name, extent in self.reduced if name == "i" and extent > 1
+            units += f" * ceil_div({self.length}, SWEEP_TILE)"
+            inside += [
+                f"constexpr int64_t tiles = ceil_div({self.length}, SWEEP_TILE);",
+                f"const int64_t o = first * {outer // self.samples} + unit / tiles / {across};",
+                f"const int64_t i = unit / tiles % {across}, left = unit % tiles * SWEEP_TILE;",
+                f"const int64_t width = std::min<int64_t>(SWEEP_TILE, {self.length} - left);",
             ]
-            loops.append(f"for (int64_t left = 0; left < {self.length}; left += SWEEP_TILE)")
-            inside.append(f"const int64_t width = std::min<int64_t>(SWEEP_TILE, {self.length} - left);")
-        inside += self._passes()
-        nest = [f"{loops[-1]} {{", *indented(inside), "}"]
-        for loop in reversed(loops[:-1]):
-            nest = [loop, *indented(nest)]
+        nest = ["for (int64_t unit = begin; unit < end; unit++) {", *indented([*inside, *self._passes()]), "}"]
         if self.stage.size < _PARALLEL:
-            return [*self._scratch(), *nest]
-        shared = f"#pragma omp for{f' collapse({len(loops)})' * (len(loops) > 1)} nowait"
+            return [f"const int64_t begin = 0, end = {units};", *self._scratch(), *nest]
         fence = ["if (SWEEP_STREAM) fence();"] * self.streams
-        return ["#pragma omp parallel", "{", *indented([*self._scratch(), shared, *nest, *fence]), "}"]
+        opening = f"share_ranges({units}, [=](int64_t begin, int64_t end) KF_LAMBDA {{"
+        return [opening, *indented([*self._scratch(), *nest, *fence]), "});"]
 
     @property
     def _kept_shape(self) -> tuple[int, str]:

@@ -34,6 +34,10 @@ class Unit:
     families: dict[str, None] = field(default_factory=dict)
     functions: dict[tuple[str, str], str] = field(default_factory=dict)  # names, by parameters and body
 
+    def __post_init__(self) -> None:
+        self.use("share")
+        self.parameter("CHUNKS", 8, [1, 32])
+
     def use(self, *templates: str) -> None:
         self.templates |= dict.fromkeys(templates)
 

@@ -4,9 +4,7 @@ static void attention(const float* q, const float* k, const float* v, float scal
     constexpr int64_t pitch = round_up(keys, PANEL) + 16, out_pitch = round_up(width, PANEL);
     const int64_t wanted = ceil_div(4 * omp_get_max_threads(), heads);
     const int64_t band = round_up(ceil_div(queries, wanted), GEMM_ROWS), bands = ceil_div(queries, band);
-    const int64_t chunk = ceil_div(heads * bands, 8 * omp_get_max_threads());
-    #pragma omp parallel for schedule(dynamic, chunk)
-    for (int64_t unit = 0; unit < heads * bands; unit++) {
+    share(heads * bands, [=](int64_t unit) KF_LAMBDA {
         const int64_t head = unit / bands, top = unit % bands * band;
         float *key_panels = scratch<0>(pitch * depth), *value_panels = scratch<1>(keys * out_pitch);
         float *scores = scratch<2>(GEMM_ROWS * pitch), *out = scratch<3>(GEMM_ROWS * out_pitch);
@@ -45,11 +43,11 @@ static void attention(const float* q, const float* k, const float* v, float scal
                 multiply_panel<queries, width, pitch>(i, j, scores, value_panels + j * keys, seen, out + j, out_pitch, false,
                                                       v + next * width);
             for (int64_t r = 0; r < rows; r++) {
-                const float share = 1 / reduce_sum(totals[r]);
+                const float scaling = 1 / reduce_sum(totals[r]);
                 each_vector(width, [&](int64_t j, auto part) KF_LAMBDA {
-                    finish(head * queries + i + r, j, part, load(out + r * out_pitch + j) * share);
+                    finish(head * queries + i + r, j, part, load(out + r * out_pitch + j) * scaling);
                 });
             }
         }
-    }
+    });
 }

@@ -47,10 +47,9 @@ static void convolution(const float* x, const float* w, int64_t first, int64_t l
     constexpr int64_t length = round_up(band * pitch + lanes, 32) + 16, taps = D.kernel * H.kernel * W.kernel;
     constexpr int64_t blocks = ceil_div(out, CONV_ROWS);
     const int64_t threads = omp_in_parallel() ? 1 : omp_get_max_threads(), places = (last - first) * groups * D.out * bands * spans;
-    const int64_t share = ceil_div(blocks, threads > 1 ? ceil_div(2 * threads, places) : 1), shares = ceil_div(blocks, share);
-    #pragma omp parallel for schedule(dynamic)
-    for (int64_t unit = 0; unit < places * shares; unit++) {
-        const int64_t place = unit / shares, left = place % spans * span, top = place / spans % bands * band;
+    const int64_t portion = ceil_div(blocks, threads > 1 ? ceil_div(2 * threads, places) : 1), portions = ceil_div(blocks, portion);
+    share(places * portions, [=](int64_t unit) KF_LAMBDA {
+        const int64_t place = unit / portions, left = place % spans * span, top = place / spans % bands * band;
         const int64_t depth = place / spans / bands % D.out, image = first * groups + place / spans / bands / D.out;
         const int64_t rows = std::min(band, Y.positions - top), count = rows * pitch - halo;
         float *copy = scratch<0>(D.kernel * in * plane + 2 * lanes), *sums = scratch<1>(phases * CONV_ROWS * length);
@@ -78,7 +77,7 @@ static void convolution(const float* x, const float* w, int64_t first, int64_t l
         }
         const int64_t height = std::min(rows * Y.out_step, H.out - top * Y.out_step);
         const int64_t width = spans == 1 ? W.out : std::min(span * X.out_step, W.out - left * X.out_step);
-        for (int64_t block = unit % shares * share; block < std::min((unit % shares + 1) * share, blocks); block++) {
+        for (int64_t block = unit % portions * portion; block < std::min((unit % portions + 1) * portion, blocks); block++) {
             const float* weights = w + (image % groups * blocks + block) * taps * in * CONV_ROWS;
             for (int64_t j = 0; j < count; j += CONV_VECTORS * lanes)
                 for (int64_t p = 0; p < phases; p++)
@@ -106,5 +105,5 @@ static void convolution(const float* x, const float* w, int64_t first, int64_t l
                     });
             }
         }
-    }
+    });
 }

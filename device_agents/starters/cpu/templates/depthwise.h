@@ -6,8 +6,8 @@ static void depthwise(const float* x, const float* w, int64_t first, int64_t las
     constexpr int64_t height = (H.out - 1) * H.stride + reach, width = (W.out - 1) * W.stride + (W.kernel - 1) * W.dilation + 1;
     constexpr bool padded = H.padding || W.padding || height > H.in || width > W.in;
     constexpr int64_t pitch = padded ? round_up(width, lanes) : W.in;
-    #pragma omp parallel for
-    for (int64_t plane = first * out; plane < last * out; plane++) {
+    share((last - first) * out, [=](int64_t unit) KF_LAMBDA {
+        const int64_t plane = first * out + unit;
         const float *source = x + plane / (out / in) * H.in * W.in, *input = source;
         if constexpr (padded) {
             float* copy = scratch<0>(height * pitch + lanes);
@@ -41,5 +41,5 @@ static void depthwise(const float* x, const float* w, int64_t first, int64_t las
                 }
             });
         }
-    }
+    });
 }

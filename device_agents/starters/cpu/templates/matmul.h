@@ -10,9 +10,7 @@ static void matmul(const float* a, const float* b, auto finish) {
     const int64_t threads = omp_get_max_threads();
     const int64_t wanted = std::max(ceil_div(m, GEMM_BAND), ceil_div(2 * threads, batch * strips));
     const int64_t band = round_up(ceil_div(m, wanted), GEMM_ROWS), bands = ceil_div(m, band);
-    const int64_t units = batch * strips * bands, chunk = triangular ? 1 : ceil_div(units, 8 * threads);
-    #pragma omp parallel for schedule(dynamic, chunk)
-    for (int64_t unit = 0; unit < units; unit++) {
+    share(batch * strips * bands, [=](int64_t unit) KF_LAMBDA {
         const int64_t sample = unit / bands / strips, left = unit % strips * strip, top = unit / strips % bands * band;
         const int64_t width = std::min(strip, n - left), bottom = std::min(top + band, m);
         float* sums = scratch<0>((depth < k ? band : GEMM_ROWS) * pitch);
@@ -47,5 +45,5 @@ static void matmul(const float* a, const float* b, auto finish) {
                     });
             }
         }
-    }
+    });
 }

@@ -45,10 +45,9 @@ static void winograd(const float* x, const float* w, int64_t first, int64_t last
     constexpr int64_t half_pitch = pitch + round_up(across, lanes) + lanes;
     constexpr int64_t point_pitch = deep * pitch + 16, sum_pitch = CONV_ROWS * pitch + 16;  // 16 parts their cache sets
     const int64_t threads = omp_in_parallel() ? 1 : omp_get_max_threads(), places = (last - first) * D.out * bands * spans;
-    const int64_t share = ceil_div(blocks, ceil_div(threads, places)), shares = ceil_div(blocks, share);
-    #pragma omp parallel for schedule(dynamic)
-    for (int64_t unit = 0; unit < places * shares; unit++) {
-        const int64_t place = unit / shares, left = place % spans * across * 4, top = place / spans % bands * band * tall;
+    const int64_t portion = ceil_div(blocks, ceil_div(threads, places)), portions = ceil_div(blocks, portion);
+    share(places * portions, [=](int64_t unit) KF_LAMBDA {
+        const int64_t place = unit / portions, left = place % spans * across * 4, top = place / spans % bands * band * tall;
         const int64_t depth = place / spans / bands % D.out, n = first + place / spans / bands / D.out;
         const int64_t height = std::min(band * tall, H.out - top), rows = round_up(height, tall) + PH - tall;
         const int64_t width = spans > 1 ? std::min(4 * across, W.out - left) : W.out;
@@ -66,7 +65,7 @@ static void winograd(const float* x, const float* w, int64_t first, int64_t last
                 const int64_t h = (top + r) * H.stride + first_tap(H, part / parts_across) - H.padding;
                 gather_row<W.stride, W.in>(h >= 0 && h < H.in ? plane + h * W.in : nullptr, start, 4 * across + 2, copy + r * row_pitch);
             }
-            for (int64_t r = 0; r < rows; r++)  // along the width, once for the patches that share a row
+            for (int64_t r = 0; r < rows; r++)  // along the width, once for the patches that portion a row
                 for (int64_t t = 0; t < across; t += lanes) {
                     vec near[4], far[4], p[6];
                     for (int i = 0; i < 4; i++) near[i] = load(copy + r * row_pitch + 4 * t + i * lanes);
@@ -83,7 +82,7 @@ static void winograd(const float* x, const float* w, int64_t first, int64_t last
                     for (int i = 0; i < PH; i++) store(points + (i * 6 + j) * point_pitch + c * pitch + t, p[i]);
                 }
         }
-        for (int64_t block = unit % shares * share; block < std::min((unit % shares + 1) * share, blocks); block++) {
+        for (int64_t block = unit % portions * portion; block < std::min((unit % portions + 1) * portion, blocks); block++) {
             for (int64_t p = 0; p < PH * 6; p++)
                 for (int64_t t = 0; t < count; t += CONV_VECTORS * lanes)
                     winograd_block<CONV_VECTORS, pitch>(count - t, w + ((block * PH * 6 + p) * deep + begin * layer) * CONV_ROWS,
@@ -114,5 +113,5 @@ static void winograd(const float* x, const float* w, int64_t first, int64_t last
                     });
             }
         }
-    }
+    });
 }
