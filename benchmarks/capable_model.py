@@ -1,11 +1,8 @@
-"""Measure what a model gains through `ask` and `tell`, beside the same search with no key.
+"""Measure what a model gains through `ask` and `tell`, beyond where `kernelfarm bench` got with no key.
 
-  open     seeds a campaign for each task under FOLDER/model, for the model to take its turns on
-  no-key   searches each task again under FOLDER/no-key, with the same budget of judged candidates
-  report   times both bests beside the baselines, in a separate program, and prints the table
-  keep     writes every answer with its measurement to --file, as JSON Lines
-
-Lessons are kept in FOLDER, so that no earlier campaign helps.
+open     copies each chosen task's campaign from bench's folder into FOLDER, for the model to take its turns on
+report   times both bests beside the baselines, in a separate program, and prints the table
+keep     writes every answer with its measurement to --file, as JSON Lines
 """
 
 import argparse
@@ -14,27 +11,15 @@ import json
 import re
 import sqlite3
 import statistics
-import subprocess
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import suite
+from cross_check import plain_timing
 
 import evolve
 from device_agents.records import Task
 from mutators.parameters import read_template
-
-SEEDING_BUDGET = 4  # the baseline, TorchInductor's seed, and its first rewrites
-
-
-def search(task: Task, out: Path, budget: int) -> None:
-    out.parent.mkdir(parents=True, exist_ok=True)
-    file, config = out.with_suffix(".py"), out.with_name("farm.yaml")
-    file.write_text(task.source)
-    config.write_text("search: {lessons: lessons.db}\n")
-    evolve.run(file, out, budget=budget, config=config)
 
 
 def rows(out: Path, sql: str) -> list[dict[str, Any]]:
@@ -47,29 +32,30 @@ def answers(out: Path) -> list[dict[str, Any]]:
     return rows(out, "SELECT * FROM proposals WHERE llm_call IS NOT NULL ORDER BY number")
 
 
-def report(tasks: list[Task], folder: Path) -> None:
-    print("| Task | Accepted | Judged | Baseline ms | No key | With the model | As the judge has it |")
-    print("| --- |" + " ---: |" * 6)
+def report(campaigns: list[Path], folder: Path) -> None:
+    print("| Task | Accepted | No key | With the model | Gain |\n| --- |" + " ---: |" * 4)
     figures, given = [], []
-    for task in tasks:
-        ours, theirs = folder / "model" / task.name, folder / "no-key" / task.name
-        if not theirs.exists():
-            sys.exit(f"there is no campaign at {theirs}; take the no-key step first")
-        bests = [f"keyless={theirs / 'best.py'}", f"model={ours / 'best.py'}"]
-        command = [sys.executable, Path(__file__).with_name("plain_timing.py"), ours.with_suffix(".py"), *bests]
-        timed = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-        summary, outcomes = evolve.status(ours), [bool(each["accepted"]) for each in answers(ours)]
-        assert summary.best is not None
-        figures.append((timed["speedup"]["keyless"], timed["speedup"]["model"], min(summary.best.speedup.values())))
+    for keyless in campaigns:
+        ours = folder / keyless.name
+        evolve.run(task_file(ours), ours, budget=1)  # the budget is spent, so this only confirms the best
+        speedup = plain_timing(ours, keyless=keyless / "best.py", model=ours / "best.py")["speedup"]
+        outcomes = [bool(each["accepted"]) for each in answers(ours)]
+        figures.append((speedup["keyless"], speedup["model"], speedup["model"] / speedup["keyless"]))
         given += outcomes
-        print(
-            f"| {task.name} | {sum(outcomes)} of {len(outcomes)} | {summary.evaluations} "
-            f"| {min(timed['ms']['eager'], timed['ms']['compile']):.2f} "
-            "| {:.2f}x | {:.2f}x | {:.2f}x |".format(*figures[-1]),
-            flush=True,
-        )
+        cells = " | ".join(f"{figure:.2f}x" for figure in figures[-1])
+        print(f"| {task_of(ours).name} | {sum(outcomes)} of {len(outcomes)} | {cells} |", flush=True)
     means = " | ".join(f"{statistics.geometric_mean(column):.2f}x" for column in zip(*figures, strict=True))
-    print(f"| All, or geometric mean | {sum(given)} of {len(given)} | | | {means} |\n\nOn {summary.device}.")
+    print(f"| All, or geometric mean | {sum(given)} of {len(given)} | {means} |\n\nOn {evolve.status(ours).device}.")
+
+
+def task_of(out: Path) -> Task:
+    return Task(**rows(out, "SELECT name, source FROM tasks")[0])
+
+
+def task_file(out: Path) -> Path:
+    task = task_of(out)
+    (file := out / f"{task.name}.py").write_text(task.source)
+    return file
 
 
 def candidates(task: Task, out: Path, run: str) -> Iterator[dict[str, Any]]:
@@ -120,24 +106,25 @@ def quotes(source: str, task: Task) -> bool:
 
 
 def main() -> None:
-    parser = suite.parser(__doc__)
-    parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.add_argument("--step", choices=("open", "no-key", "report", "keep"), required=True)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("bench", type=Path, help="the folder that bench wrote")
+    parser.add_argument("only", nargs="+", help="the tasks whose path contains one of these")
+    parser.add_argument("--step", choices=("open", "report", "keep"), required=True)
     parser.add_argument("--folder", type=Path, required=True)
     parser.add_argument("--file", type=Path, help="for keep; it is added to")
     options = parser.parse_args()
-    tasks, folder = suite.tasks(options), options.folder
+    table = json.loads((options.bench / "table.json").read_text())["rows"]
+    campaigns = [options.bench / row["campaign"] for row in table if any(part in row["task"] for part in options.only)]
     if options.step == "report":
-        return report(tasks, folder)
-    for task in tasks:
-        ours = folder / "model" / task.name
+        return report(campaigns, options.folder)
+    for keyless in campaigns:
+        ours = options.folder / keyless.name
         if options.step == "open":
-            search(task, ours, SEEDING_BUDGET)
-        elif options.step == "no-key":
-            search(task, folder / "no-key" / task.name, evolve.status(ours).evaluations)
+            print(evolve.snapshot(keyless, ours))
         else:
             with options.file.open("a") as file:
-                file.writelines(json.dumps(each) + "\n" for each in candidates(task, ours, folder.name))
+                found = candidates(task_of(ours), ours, options.folder.name)
+                file.writelines(json.dumps(each) + "\n" for each in found)
 
 
 if __name__ == "__main__":
