@@ -6,7 +6,6 @@ import math
 import mmap
 import os
 import re
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -112,7 +111,7 @@ class Library:
     def __init__(self, path: str, facts: dict[str, Any], entries: dict[str, str], asks_device: bool) -> None:
         import torch  # noqa: F401  on a card, the kernel must share its SYCL runtime
 
-        self._spy, self._asks_device, self._lock = _spy(), asks_device, threading.Lock()
+        self._spy, self._asks_device = _spy(), asks_device
         try:
             self._handle = ctypes.CDLL(path)
         except OSError as error:
