@@ -222,7 +222,7 @@ class Campaign:
         pool.shorten_turns((self._left_s() or math.inf) / (4 * turns))
         deadline = self._ends_at - reserve_s
         try:
-            reason = await loop.run(deadline) or f"the time limit of {limit:g} s was reached"
+            reason = await loop.run(deadline, reserve_s) or f"the time limit of {limit:g} s was reached"
         finally:
             self._searching = False
         for start in self._plan.starts:

@@ -58,15 +58,19 @@ class Loop:
         """A front that has met a goal leaves its share of the budget to the others."""
         return [(front, search) for front in self._live if not front.goals.met() for search in front.searches.values()]
 
-    async def run(self, deadline: float) -> str | None:
-        """Returns why it stopped, or None at `deadline`, which is on the monotonic clock."""
+    async def run(self, deadline: float, reserve_s: float) -> str | None:
+        """Returns why it stopped, or None at `deadline`, which is on the monotonic clock.
+
+        While there is no winner to confirm, a starter may use the time that was reserved for that.
+        """
         first = True
         try:
             while True:
                 self._woken.clear()
                 await self._reap()
                 self._writer.note_device_time(self._pool.device_s)
-                if time.monotonic() < deadline or first:  # however late it is, there must be a best to write
+                extra_s = reserve_s * any(front.ready and search.trying_starters for front, search in self._searches)
+                if time.monotonic() < deadline + extra_s or first:  # however late, there must be a best to write
                     first = False
                     if stopped := self._turn():
                         return stopped

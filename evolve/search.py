@@ -88,7 +88,7 @@ class Search:
     def step(self, share: float, slots: int, width: int) -> None:
         """Start what can be started. `share` is how many more it may judge, and `slots` how many at once."""
         slots += min(self._queued, _QUEUED_PER_SLOT * slots)
-        slots = min(slots, 1) if self._trying_starters() else slots
+        slots = min(slots, 1) if self.trying_starters else slots
         self._advance(share)
         may_propose = self._stage == "open" and self.proposes and slots > 0
         while may_propose and len(self.backlog) < min(share, slots) and (migrants := self.keyless.migrants()):
@@ -103,9 +103,11 @@ class Search:
         if may_propose:
             self._propose(share - len(self.backlog) - self.running.count("keyless"), slots, width)
 
-    def _trying_starters(self) -> bool:
+    @property
+    def trying_starters(self) -> bool:
         """Until one beats the baseline, each has the device to itself: the first good kernel then comes soonest."""
-        if self._stage != "seeds" or self._store.holders[BEST].mutator != "baseline":
+        best = self._store.holders.get(BEST)
+        if self._stage != "seeds" or best is None or best.mutator != "baseline":
             return False
         waiting = (*self.backlog, *filter(None, map(self._store.unjudged, self._in_hand)))
         return any(each.proposal.mutator == "starter" for each in waiting)

@@ -18,7 +18,8 @@ KF_INLINE void scan_row(auto value, auto finish) {
             const int64_t j = reverse ? length - part.n - ahead : ahead;
             const vec x = part.only(value(r, j, part), product), v = scan_lanes<product, reverse>(x);
             if constexpr (product) {  // near the ends of a float's range, the order of the products matters
-                if (!(reduce_max(kf::abs(v)) < 1e18f && reduce_min(kf::abs(v)) > 1e-18f && std::abs(carry) < 1e18)) {
+                const vec size = kf::abs(v), outside = size < 1e18f ? (size > 1e-18f ? vec{} : splat(1)) : splat(1);
+                if (reduce_sum(outside) || !(std::abs(carry) < 1e18)) {
                     vec slowly;
                     for (int i = 0; i < lanes; i++) slowly[reverse ? lanes - 1 - i : i] = carry *= x[reverse ? lanes - 1 - i : i];
                     return finish(r, j, part, slowly);
