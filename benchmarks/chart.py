@@ -30,7 +30,7 @@ def main() -> None:
         print(f'<text x="{x_of(tick)}" y="{bottom + 14}" text-anchor="middle">{tick}x</text>')
     for at, (speed, task) in enumerate(speeds):
         y, (left, right) = TOP + ROW * at, sorted((x_of(1), x_of(speed)))
-        print(f'<text x="{LABELS - 6}" y="{y + 11}" text-anchor="end">{html.escape(task[:58])}</text>')
+        print(f'<text x="{LABELS - 6}" y="{y + 11}" text-anchor="end">{html.escape(task[:52])}</text>')
         print(f'<rect x="{left}" y="{y + 2}" width="{right - left:.1f}" height="{ROW - 4}" fill="#2f81f7"/>')
         print(f'<text x="{right + 4}" y="{y + 11}">{speed:.2f}x</text>')
     print("</svg>")
