@@ -280,16 +280,18 @@ class Contest:
             unranked = m.depth is Depth.SCREEN and (BEST not in m.versus or m.versus[BEST].value > _WORTH_A_CHALLENGE)
             disturbed = m.evidence.get("busy_machine") or unranked
             if ahead and attempt.mutator != "baseline" and (disturbed or not only_if_disturbed):
-                async with self._fighting(titles := self._titles(attempt.source, m)):
-                    await self._challenge(attempt.id, self.again(attempt).candidate, m, titles)
+                await self._challenge_again(attempt)
                 return
 
     async def _give_noise_a_second_chance(self) -> None:
         """With no winner to confirm, there is time for those whose races were too noisy to decide anything."""
         for attempt in [each for each in self._store.fastest(4) if _is_undecided(each.measurement)][:_SECOND_CHANCES]:
             if self._store.holders[BEST].mutator == "baseline":
-                async with self._fighting(titles := self._titles(attempt.source, attempt.measurement)):
-                    await self._challenge(attempt.id, self.again(attempt).candidate, attempt.measurement, titles)
+                await self._challenge_again(attempt)
+
+    async def _challenge_again(self, attempt: Attempt) -> None:
+        async with self._fighting(titles := self._titles(attempt.source, attempt.measurement)):
+            await self._challenge(attempt.id, self.again(attempt).candidate, attempt.measurement, titles)
 
     def _may_lack_a_kernel(self, attempt: Attempt) -> bool:
         return self._config.allow_library_only or attempt.mutator in OUR_OWN

@@ -97,10 +97,15 @@ def _kernels(module: ast.Module) -> tuple[dict[str, str], dict[str, triton.Kerne
 
 
 def _constant(name: str, value: torch.Tensor) -> str:
+    return f"{name} = {tensor_literal(value, repr(value.device.type))}"
+
+
+def tensor_literal(value: torch.Tensor, device: str) -> str:
+    """Python that makes it again, on the device that the expression `device` gives. Raises `NoSeedError`."""
     if value.numel() > _LARGEST_CONSTANT or not value.is_contiguous():
         raise NoSeedError(f"forward() uses a constant tensor of shape {tuple(value.shape)}; make it a buffer")
     values = re.sub(r"\b(inf|nan)\b", r"torch.\1", repr(value.tolist()))
-    return f"{name} = torch.tensor({values}, dtype={value.dtype}, device={value.device.type!r})"
+    return f"torch.tensor({values}, dtype={value.dtype}, device={device})"
 
 
 def free_names(nodes: Iterable[ast.AST]) -> set[str]:

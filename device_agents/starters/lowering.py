@@ -4,7 +4,6 @@ import dataclasses
 import inspect
 import math
 import operator
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from device_agents.inductor.capture import NoSeedError
+from device_agents.inductor.wrapper import tensor_literal
 from device_agents.starters import pointwise, reductions, structured
 from device_agents.starters.graph import Argument, Call, Node, Scan, apply, call, view
 
@@ -38,7 +38,6 @@ _STEPS = {
     "lt",
     "bucketize",
 }
-_LARGEST_LITERAL = 4096
 _MOST_OPERATORS = 5000
 
 
@@ -67,10 +66,7 @@ def lower(module: fx.GraphModule, names: Sequence[str], inputs: int) -> list[Nod
 
 
 def _literal(tensor: torch.Tensor) -> Node:
-    if tensor.numel() > _LARGEST_LITERAL:
-        raise NoSeedError(f"forward() uses a constant tensor of shape {tuple(tensor.shape)}; make it a buffer")
-    values = re.sub(r"\b(inf|nan)\b", r"torch.\1", repr(tensor.tolist()))
-    return call(f"torch.tensor({values}, dtype={tensor.dtype}, device=device)", tensor.shape, dtype=tensor.dtype)
+    return call(tensor_literal(tensor.contiguous(), "device"), tensor.shape, dtype=tensor.dtype)
 
 
 def _operator(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
