@@ -148,7 +148,7 @@ class Director:
 
     def _is_a_starter(self, attempt: Attempt) -> bool:
         """Or a tuned form of one."""
-        while attempt.mutator in ("parameters", "rule"):
+        while attempt.mutator in ("parameters", "rule") and attempt.parents:
             attempt = self._store.attempt(attempt.parents[0])
         return attempt.mutator == "starter"
 
