@@ -9,15 +9,17 @@ static void attention(const float* q, const float* k, const float* v, float scal
         float *key_panels = scratch<0>(pitch * depth), *value_panels = scratch<1>(keys * out_pitch);
         float *scores = scratch<2>(GEMM_ROWS * pitch), *out = scratch<3>(GEMM_ROWS * out_pitch);
         for (int64_t j = 0; j < keys; j += PANEL)
-            transpose(k + (head * keys + j) * depth, depth, std::min(PANEL, keys - j), depth, key_panels + j * depth, PANEL);
+            transpose(k + (head * keys + j) * depth, depth, std::min(PANEL, keys - j), depth,
+                      key_panels + j * depth, PANEL);
         pack_panels(v + head * keys * width, width, keys, width, value_panels);
         for (int64_t i = top; i < std::min(top + band, queries); i += GEMM_ROWS) {
-            const int64_t rows = std::min<int64_t>(GEMM_ROWS, queries - i), seen = causal ? std::min(i + rows, keys) : keys;
+            const int64_t rows = std::min<int64_t>(GEMM_ROWS, queries - i);
+            const int64_t seen = causal ? std::min(i + rows, keys) : keys;
             // Meanwhile the next head's keys and values are fetched, a part with each block of queries.
             const int64_t next = (head + 1) * keys + i * keys / queries;
             for (int64_t j = 0; j < seen; j += PANEL)
-                multiply_panel<queries, keys, depth>(i, j, q + (head * queries + i) * depth, key_panels + j * depth, depth,
-                                                     scores + j, pitch, false, k + next * depth);
+                multiply_panel<queries, keys, depth>(i, j, q + (head * queries + i) * depth, key_panels + j * depth,
+                                                     depth, scores + j, pitch, false, k + next * depth);
             vec peaks[GEMM_ROWS], totals[GEMM_ROWS];
             for (int64_t r = 0; r < rows; r++) {
                 vec peak = splat(-INFINITY);
@@ -40,8 +42,8 @@ static void attention(const float* q, const float* k, const float* v, float scal
                 totals[r] = total;
             }
             for (int64_t j = 0; j < width; j += PANEL)
-                multiply_panel<queries, width, pitch>(i, j, scores, value_panels + j * keys, seen, out + j, out_pitch, false,
-                                                      v + next * width);
+                multiply_panel<queries, width, pitch>(i, j, scores, value_panels + j * keys, seen, out + j, out_pitch,
+                                                      false, v + next * width);
             for (int64_t r = 0; r < rows; r++) {
                 const float scaling = 1 / reduce_sum(totals[r]);
                 each_vector(width, [&](int64_t j, auto part) KF_LAMBDA {

@@ -16,8 +16,11 @@ KF_INLINE void fold_columns(int64_t width, float* out, auto value) {
                 store(sums + j, v);
             });
         for (; count % SWEEP_ROWS && r < end; r++)
-            each_vector(width, [&](int64_t j, auto part) KF_LAMBDA { store(sums + j, Fold::of(load(sums + j), value(r, j, part))); });
+            each_vector(width, [&](int64_t j, auto part) KF_LAMBDA {
+                store(sums + j, Fold::of(load(sums + j), value(r, j, part)));
+            });
         if constexpr (count > block)
-            for (int64_t j = 0; start && j < width; j += lanes) store(out + j, Fold::of(load(out + j), load(partial + j)));
+            for (int64_t j = 0; start && j < width; j += lanes)
+                store(out + j, Fold::of(load(out + j), load(partial + j)));
     }
 }

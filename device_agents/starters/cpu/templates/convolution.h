@@ -8,9 +8,12 @@ struct Phases {
     int64_t reach = std::max(shift(0), shift(axis.kernel - 1)) - lowest, halo = reach / in_step;
     int64_t gap = axis.transposed ? 1 : axis.dilation, shifts = reach / gap + 1;
 
-    constexpr int64_t phase(int64_t k) const { return ((k * axis.dilation - axis.padding) % out_step + out_step) % out_step; }
+    constexpr int64_t phase(int64_t k) const {
+        return ((k * axis.dilation - axis.padding) % out_step + out_step) % out_step;
+    }
     constexpr int64_t shift(int64_t k) const {
-        return axis.transposed ? (phase(k) + axis.padding - k * axis.dilation) / out_step : k * axis.dilation - axis.padding;
+        const int64_t offset = k * axis.dilation - axis.padding;
+        return axis.transposed ? (phase(k) - offset) / out_step : offset;
     }
 };
 
@@ -20,7 +23,8 @@ template <int vectors, int64_t channels, int64_t plane>
 static void convolve_block(int64_t left, const float* x, const float* w, const Tap* tap, const Tap* end, float* out,
                            int64_t pitch) {
     if constexpr (vectors > 1)
-        if (left <= (vectors - 1) * lanes) return convolve_block<vectors - 1, channels, plane>(left, x, w, tap, end, out, pitch);
+        if (left <= (vectors - 1) * lanes)
+            return convolve_block<vectors - 1, channels, plane>(left, x, w, tap, end, out, pitch);
     vec sums[CONV_ROWS][vectors] = {};
     for (; tap < end; tap++) {
         const float *weights = w + tap->weights, *input = x + tap->input;
@@ -37,7 +41,8 @@ static void convolve_block(int64_t left, const float* x, const float* w, const T
 template <int64_t groups, int64_t in, int64_t out, Axis D, Axis H, Axis W>
 static void convolution(const float* x, const float* w, int64_t first, int64_t last, auto finish) {
     static constexpr Phases Y{H}, X{W};
-    constexpr int64_t phases = Y.out_step * X.out_step, room = std::max<int64_t>(CONV_POSITIONS / X.out_step, 4 * lanes);
+    constexpr int64_t phases = Y.out_step * X.out_step;
+    constexpr int64_t room = std::max<int64_t>(CONV_POSITIONS / X.out_step, 4 * lanes);
     constexpr int64_t span = X.positions > 2 * room ? room : X.positions;
     constexpr bool unfold = X.halo * out * H.kernel * W.kernel > CONV_UNFOLD * span * phases * (X.shifts - X.in_step);
     constexpr int64_t halo = unfold ? 0 : X.halo, pitch = span + halo, columns = unfold ? X.shifts : X.in_step;
@@ -46,8 +51,10 @@ static void convolution(const float* x, const float* w, int64_t first, int64_t l
     constexpr int64_t sheet = (band + Y.halo) * pitch, plane = round_up(Y.in_step * columns * sheet + lanes, 32) + 16;
     constexpr int64_t length = round_up(band * pitch + lanes, 32) + 16, taps = D.kernel * H.kernel * W.kernel;
     constexpr int64_t blocks = ceil_div(out, CONV_ROWS);
-    const int64_t threads = omp_in_parallel() ? 1 : omp_get_max_threads(), places = (last - first) * groups * D.out * bands * spans;
-    const int64_t portion = ceil_div(blocks, threads > 1 ? ceil_div(2 * threads, places) : 1), portions = ceil_div(blocks, portion);
+    const int64_t threads = omp_in_parallel() ? 1 : omp_get_max_threads();
+    const int64_t places = (last - first) * groups * D.out * bands * spans;
+    const int64_t portion = ceil_div(blocks, threads > 1 ? ceil_div(2 * threads, places) : 1);
+    const int64_t portions = ceil_div(blocks, portion);
     share(places * portions, [=](int64_t unit) KF_LAMBDA {
         const int64_t place = unit / portions, left = place % spans * span, top = place / spans % bands * band;
         const int64_t depth = place / spans / bands % D.out, image = first * groups + place / spans / bands / D.out;
@@ -59,8 +66,9 @@ static void convolution(const float* x, const float* w, int64_t first, int64_t l
                 for (int64_t p = 0; p < Y.in_step * columns; p++)
                     for (int64_t r = 0; r < rows + Y.halo; r++) {
                         const int64_t h = (top + r) * Y.in_step + p / columns + Y.lowest;
-                        const float* row = h >= 0 && h < H.in ? x + (((image * in + c) * D.in + d) * H.in + h) * W.in : nullptr;
-                        gather_row<X.in_step, W.in>(row, left * X.in_step + p % columns * (unfold ? X.gap : 1) + X.lowest, pitch,
+                        const int64_t at = (((image * in + c) * D.in + d) * H.in + h) * W.in;
+                        const int64_t start = left * X.in_step + p % columns * (unfold ? X.gap : 1) + X.lowest;
+                        gather_row<X.in_step, W.in>(h >= 0 && h < H.in ? x + at : nullptr, start, pitch,
                                                     copy + (kd * in + c) * plane + p * sheet + r * pitch);
                     }
         Tap list[taps], *starts[phases + 1] = {list};
@@ -77,7 +85,8 @@ static void convolution(const float* x, const float* w, int64_t first, int64_t l
         }
         const int64_t height = std::min(rows * Y.out_step, H.out - top * Y.out_step);
         const int64_t width = spans == 1 ? W.out : std::min(span * X.out_step, W.out - left * X.out_step);
-        for (int64_t block = unit % portions * portion; block < std::min((unit % portions + 1) * portion, blocks); block++) {
+        const int64_t first_block = unit % portions * portion;
+        for (int64_t block = first_block; block < std::min(first_block + portion, blocks); block++) {
             const float* weights = w + (image % groups * blocks + block) * taps * in * CONV_ROWS;
             for (int64_t j = 0; j < count; j += CONV_VECTORS * lanes)
                 for (int64_t p = 0; p < phases; p++)
@@ -85,23 +94,27 @@ static void convolution(const float* x, const float* w, int64_t first, int64_t l
                                                             sums + p * CONV_ROWS * length + j, length);
             for (int64_t i = 0; i < std::min<int64_t>(CONV_ROWS, out - block * CONV_ROWS); i++) {
                 for (int64_t r = 0; r < height; r++) {  // drop the halo, and weave the phases together
-                    const float* from = sums + (r % Y.out_step * X.out_step * CONV_ROWS + i) * length + r / Y.out_step * pitch;
+                    const int64_t phase = r % Y.out_step * X.out_step;
+                    const float* from = sums + (phase * CONV_ROWS + i) * length + r / Y.out_step * pitch;
                     if constexpr (X.out_step == 1 || X.out_step == 2 || X.out_step == 4) {
                         for (int64_t t = 0; t < span; t += lanes) {
                             vec v[X.out_step];
                             for (int p = 0; p < X.out_step; p++) v[p] = load(from + p * CONV_ROWS * length + t);
                             zip(v);
-                            for (int p = 0; p < X.out_step; p++) store(line + r * width + t * X.out_step + p * lanes, v[p]);
+                            for (int p = 0; p < X.out_step; p++)
+                                store(line + r * width + t * X.out_step + p * lanes, v[p]);
                         }
                     } else {
                         for (int64_t t = 0; t < span; t++)
-                            for (int p = 0; p < X.out_step; p++) line[r * width + t * X.out_step + p] = from[p * CONV_ROWS * length + t];
+                            for (int p = 0; p < X.out_step; p++)
+                                line[r * width + t * X.out_step + p] = from[p * CONV_ROWS * length + t];
                     }
                 }
                 const int64_t start = (depth * H.out + top * Y.out_step) * W.out + left * X.out_step;
                 for (int64_t r = 0; r < (spans == 1 ? 1 : height); r++)
                     each_vector(spans == 1 ? height * width : width, [&](int64_t j, auto part) KF_LAMBDA {
-                        finish(image * out + block * CONV_ROWS + i, start + r * W.out + j, part, load(line + r * width + j));
+                        const vec v = load(line + r * width + j);
+                        finish(image * out + block * CONV_ROWS + i, start + r * W.out + j, part, v);
                     });
             }
         }

@@ -7,11 +7,12 @@ static void pool(const float* x, int64_t first, int64_t last, auto finish) {
     constexpr int64_t band = std::clamp<int64_t>(POOL_FLOATS / pitch, 1, H.out), taps = D.kernel * H.kernel;
     constexpr int64_t bands = ceil_div(H.out, band);
     share_ranges((last - first) * channels * D.out * bands, [=](int64_t begin, int64_t end) KF_LAMBDA {
-        float *folded = scratch<0>((band + 1) * pitch), *nothing = folded + band * pitch, *line = scratch<1>(band * W.out + lanes);
+        float *folded = scratch<0>((band + 1) * pitch), *nothing = folded + band * pitch;
+        float* line = scratch<1>(band * W.out + lanes);
         std::fill_n(folded, (band + 1) * pitch, Fold::none);
         for (int64_t unit = begin; unit < end; unit++) {
-            const int64_t plane = first * channels + unit / bands / D.out, depth = unit / bands % D.out, top = unit % bands * band;
-            const int64_t rows = std::min(band, H.out - top);
+            const int64_t plane = first * channels + unit / bands / D.out, depth = unit / bands % D.out;
+            const int64_t top = unit % bands * band, rows = std::min(band, H.out - top);
             for (int64_t r = 0; r < rows; r++) {
                 const float* sources[taps];
                 #pragma GCC unroll 16

@@ -12,7 +12,8 @@ KF_INLINE vec fold_row(auto value) {
                 #pragma GCC unroll 4
                 for (int i = 0; i < 4; i++) sums[i] = Fold::of(sums[i], value(r, j + i * lanes, Whole{}));
             }
-            if constexpr (length >= 4 * lanes) sums[0] = Fold::of(Fold::of(sums[0], sums[1]), Fold::of(sums[2], sums[3]));
+            if constexpr (length >= 4 * lanes)
+                sums[0] = Fold::of(Fold::of(sums[0], sums[1]), Fold::of(sums[2], sums[3]));
             if constexpr (length % (4 * lanes))
                 each_vector(end - j, [&](int64_t i, auto part) KF_LAMBDA {
                     sums[0] = Fold::of(sums[0], part.only(value(r, j + i, part), Fold::none));

@@ -2,7 +2,9 @@ template <bool product, bool reverse, int distance = 1>
 KF_INLINE vec scan_lanes(vec v) {
     if constexpr (distance == lanes) return v;
     else {
-        const vec moved = detail::pick(v, splat(product), [](int i) { return reverse ? i + distance : (i + 2 * lanes - distance) % (2 * lanes); });
+        const vec moved = detail::pick(v, splat(product), [](int i) {
+            return reverse ? i + distance : (i + 2 * lanes - distance) % (2 * lanes);
+        });
         return scan_lanes<product, reverse, 2 * distance>(product ? v * moved : v + moved);
     }
 }
@@ -21,7 +23,8 @@ KF_INLINE void scan_row(auto value, auto finish) {
                 const vec size = kf::abs(v), outside = size < 1e18f ? (size > 1e-18f ? vec{} : splat(1)) : splat(1);
                 if (reduce_sum(outside) || !(std::abs(carry) < 1e18)) {
                     vec slowly;
-                    for (int i = 0; i < lanes; i++) slowly[reverse ? lanes - 1 - i : i] = carry *= x[reverse ? lanes - 1 - i : i];
+                    for (int i = 0; i < lanes; i++)
+                        slowly[reverse ? lanes - 1 - i : i] = carry *= x[reverse ? lanes - 1 - i : i];
                     return finish(r, j, part, slowly);
                 }
             }

@@ -1,5 +1,5 @@
 // Calls `body(begin, end)` until all the units are done. Each thread starts on the range that PyTorch's own loops give
-// it, whose data is likely in its cache, and takes that in CHUNKS pieces. Then it helps any slower thread with the rest.
+// it, whose data is likely in its cache, and takes that in CHUNKS pieces. Then it helps any slower thread.
 KF_INLINE void share_ranges(int64_t units, auto body) {
     struct alignas(64) { int64_t next; } cursors[256];
     const int threads = omp_in_parallel() || units < 2 ? 1 : std::min(omp_get_max_threads(), 256);

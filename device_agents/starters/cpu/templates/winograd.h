@@ -19,8 +19,12 @@ KF_INLINE void from_points(const vec (&p)[6], vec (&y)[4]) {
 }
 
 // A longer or a strided window is a sum of parts, each of 3 taps that lie one stride apart.
-constexpr int64_t first_tap(Axis axis, int64_t part) { return part / axis.stride * 3 * axis.stride + part % axis.stride; }
-constexpr int64_t parts_of(Axis axis, int64_t n = 0) { return first_tap(axis, n) < axis.kernel ? parts_of(axis, n + 1) : n; }
+constexpr int64_t first_tap(Axis axis, int64_t part) {
+    return part / axis.stride * 3 * axis.stride + part % axis.stride;
+}
+constexpr int64_t parts_of(Axis axis, int64_t n = 0) {
+    return first_tap(axis, n) < axis.kernel ? parts_of(axis, n + 1) : n;
+}
 
 template <int vectors, int64_t pitch>
 static void winograd_block(int64_t left, const float* w, const float* points, int64_t depth, float* out) {
@@ -37,17 +41,20 @@ static void winograd_block(int64_t left, const float* w, const float* points, in
 template <int64_t in, int64_t out, Axis D, Axis H, Axis W>
 static void winograd(const float* x, const float* w, int64_t first, int64_t last, auto finish) {
     constexpr int tall = H.kernel > 1 ? 4 : 1, PH = H.kernel > 1 ? 6 : 1;  // a patch's rows of outputs, and of points
-    constexpr int64_t down = ceil_div(H.out, tall), spans = ceil_div(W.out, 4) > 2 * WINOGRAD_PATCHES ? ceil_div(W.out, 4 * WINOGRAD_PATCHES) : 1;
+    constexpr int64_t down = ceil_div(H.out, tall);
+    constexpr int64_t spans = ceil_div(W.out, 4) > 2 * WINOGRAD_PATCHES ? ceil_div(W.out, 4 * WINOGRAD_PATCHES) : 1;
     constexpr int64_t across = spans > 1 ? WINOGRAD_PATCHES : ceil_div(W.out, 4), blocks = ceil_div(out, CONV_ROWS);
     constexpr int64_t band = std::clamp<int64_t>(WINOGRAD_PATCHES / across, 1, down), bands = ceil_div(down, band);
     constexpr int64_t parts_across = parts_of(W), layer = parts_of(H) * parts_across * in, deep = D.kernel * layer;
     constexpr int64_t pitch = round_up(band * across, lanes), row_pitch = 4 * round_up(across, lanes) + 2 * lanes;
     constexpr int64_t half_pitch = pitch + round_up(across, lanes) + lanes;
     constexpr int64_t point_pitch = deep * pitch + 16, sum_pitch = CONV_ROWS * pitch + 16;  // 16 parts their cache sets
-    const int64_t threads = omp_in_parallel() ? 1 : omp_get_max_threads(), places = (last - first) * D.out * bands * spans;
+    const int64_t threads = omp_in_parallel() ? 1 : omp_get_max_threads();
+    const int64_t places = (last - first) * D.out * bands * spans;
     const int64_t portion = ceil_div(blocks, ceil_div(threads, places)), portions = ceil_div(blocks, portion);
     share(places * portions, [=](int64_t unit) KF_LAMBDA {
-        const int64_t place = unit / portions, left = place % spans * across * 4, top = place / spans % bands * band * tall;
+        const int64_t place = unit / portions, left = place % spans * across * 4;
+        const int64_t top = place / spans % bands * band * tall;
         const int64_t depth = place / spans / bands % D.out, n = first + place / spans / bands / D.out;
         const int64_t height = std::min(band * tall, H.out - top), rows = round_up(height, tall) + PH - tall;
         const int64_t width = spans > 1 ? std::min(4 * across, W.out - left) : W.out;
@@ -60,32 +67,38 @@ static void winograd(const float* x, const float* w, int64_t first, int64_t last
         while (begin < end && D.input(depth, end - 1) < 0) end--;
         for (int64_t c = begin * layer; c < end * layer; c++) {
             const float* plane = x + ((n * in + c % in) * D.in + D.input(depth, c / layer)) * H.in * W.in;
-            const int64_t part = c % layer / in, start = left * W.stride + first_tap(W, part % parts_across) - W.padding;
+            const int64_t part = c % layer / in;
+            const int64_t start = left * W.stride + first_tap(W, part % parts_across) - W.padding;
             for (int64_t r = 0; r < rows; r++) {
                 const int64_t h = (top + r) * H.stride + first_tap(H, part / parts_across) - H.padding;
-                gather_row<W.stride, W.in>(h >= 0 && h < H.in ? plane + h * W.in : nullptr, start, 4 * across + 2, copy + r * row_pitch);
+                gather_row<W.stride, W.in>(h >= 0 && h < H.in ? plane + h * W.in : nullptr, start, 4 * across + 2,
+                                           copy + r * row_pitch);
             }
-            for (int64_t r = 0; r < rows; r++)  // along the width, once for the patches that portion a row
+            for (int64_t r = 0; r < rows; r++)  // along the width, once for the patches that share a row
                 for (int64_t t = 0; t < across; t += lanes) {
                     vec near[4], far[4], p[6];
                     for (int i = 0; i < 4; i++) near[i] = load(copy + r * row_pitch + 4 * t + i * lanes);
                     for (int i = 0; i < 4; i++) far[i] = load(copy + r * row_pitch + 4 * t + i * lanes + 4);
                     unzip(near), unzip(far);
                     to_points({near[0], near[1], near[2], near[3], far[0], far[1]}, p);
-                    for (int j = 0; j < 6; j++) store(half + (r % tall * 6 + j) * half_pitch + r / tall * across + t, p[j]);
+                    for (int j = 0; j < 6; j++)
+                        store(half + (r % tall * 6 + j) * half_pitch + r / tall * across + t, p[j]);
                 }
             for (int64_t t = 0; t < count; t += lanes)
                 for (int j = 0; j < 6; j++) {
                     vec d[PH], p[PH];
-                    for (int i = 0; i < PH; i++) d[i] = load(half + (i % tall * 6 + j) * half_pitch + i / tall * across + t);
+                    for (int i = 0; i < PH; i++)
+                        d[i] = load(half + (i % tall * 6 + j) * half_pitch + i / tall * across + t);
                     to_points(d, p);
                     for (int i = 0; i < PH; i++) store(points + (i * 6 + j) * point_pitch + c * pitch + t, p[i]);
                 }
         }
-        for (int64_t block = unit % portions * portion; block < std::min((unit % portions + 1) * portion, blocks); block++) {
+        const int64_t first_block = unit % portions * portion;
+        for (int64_t block = first_block; block < std::min(first_block + portion, blocks); block++) {
+            const float* weights = w + (block * PH * 6 * deep + begin * layer) * CONV_ROWS;
             for (int64_t p = 0; p < PH * 6; p++)
                 for (int64_t t = 0; t < count; t += CONV_VECTORS * lanes)
-                    winograd_block<CONV_VECTORS, pitch>(count - t, w + ((block * PH * 6 + p) * deep + begin * layer) * CONV_ROWS,
+                    winograd_block<CONV_VECTORS, pitch>(count - t, weights + p * deep * CONV_ROWS,
                                                         points + p * point_pitch + begin * layer * pitch + t,
                                                         (end - begin) * layer, sums + p * sum_pitch + t);
             for (int64_t c = 0; c < std::min<int64_t>(CONV_ROWS, out - block * CONV_ROWS); c++) {
