@@ -54,12 +54,6 @@ def mutate_parameters(source: str, rng: random.Random, operator: str, mate: str 
     return None if point is None else template.at(point)
 
 
-def space_size(source: str) -> int:
-    """The product of the numbers of choices, before constraints; 0 if nothing is declared, or it is malformed."""
-    template = read_template(source)
-    return template.space.size if template else 0
-
-
 def read_template(source: str) -> Template | None:
     """None if nothing is declared, or it is malformed."""
     found = _template_or_fault(source) if "CHOICES" in source else None

@@ -12,7 +12,7 @@ from device_agents.judge import runtimes
 from device_agents.languages import LANGUAGES, detect_language
 from device_agents.native import COMPILERS
 from evolve.tasks import examples, load_task
-from mutators.parameters import space_size
+from mutators.parameters import read_template
 
 KERNELS = Path(__file__).parents[1] / "examples" / "kernels"
 COMPARE = """
@@ -47,7 +47,7 @@ def test_an_example_runs_and_fits_a_laptop(name):
 @pytest.mark.parametrize("name", LANGUAGES)
 def test_each_language_has_a_tunable_example_kernel(name):
     source = (KERNELS / f"scaled_softmax_{name}.py").read_text()
-    assert detect_language(source) == name and space_size(source) > 4
+    assert detect_language(source) == name and read_template(source).space.size > 4
 
 
 @pytest.mark.filterwarnings("ignore:This kernel was timed with")

@@ -9,7 +9,7 @@ from device_agents.judge.judge import Judge
 from device_agents.languages import LANGUAGES, clip, default_language, detect_language, fence, offered_by, one_line
 from device_agents.native import COMPILERS
 from device_agents.records import Candidate, Depth, Job, Task
-from mutators.parameters import space_size
+from mutators.parameters import read_template
 
 TARGET_OF = {"cuda": "sm_90", "rocm": "gfx942", "xpu": "pvc"}
 
@@ -56,7 +56,7 @@ def test_the_example_builds_for_a_card_that_is_not_there(judge, name, target):
 def test_the_facts_are_complete_and_the_example_is_tunable(name):
     language = LANGUAGES[name]
     assert language.remedy and language.porting and "PARAMS" in language.guidance
-    assert space_size(language.example) > 1
+    assert read_template(language.example).space.size > 1
 
 
 @pytest.mark.parametrize("name", LANGUAGES)

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from mutators.constraints import Constraint
-from mutators.parameters import explain_template, mutate_parameters, space_size
+from mutators.parameters import explain_template, mutate_parameters, read_template
 
 SOURCE = """\
 LIMIT = 512
@@ -74,9 +74,9 @@ def test_an_impossible_large_space_is_given_up():
 
 
 def test_space_size():
-    assert space_size(SOURCE) == 18
+    assert read_template(SOURCE).space.size == 18
     single = "PARAMS = {'A': 1}\nCHOICES = {'A': [1, 1]}"
-    assert (space_size(single), mutate_parameters(single, random.Random(0), "random")) == (1, None)
+    assert (read_template(single).space.size, mutate_parameters(single, random.Random(0), "random")) == (1, None)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_space_size():
 )
 def test_malformed_declarations_give_nothing(old, new):
     source = SOURCE.replace(old, new)
-    assert (mutate_parameters(source, random.Random(0), "random"), space_size(source)) == (None, 0)
+    assert (mutate_parameters(source, random.Random(0), "random"), read_template(source)) == (None, None)
 
 
 @pytest.mark.parametrize(
