@@ -71,7 +71,7 @@ def _ways(device: str, steps: Sequence[stages.Stage | Call]) -> Sequence[program
     if not any(isinstance(step, stages.Stage) for step in steps):
         return []
     if device == "cpu":
-        return [cpu.Kernels(winograd) for winograd in (True, False)]
+        return cpu.ways()
     switches: Any = torch.backends.mkldnn if device == "xpu" else torch.backends.cuda.matmul
     ways = (triton.Kernels(bool(switches.allow_tf32), libraries) for libraries in (True, False))
     return [kernels for kernels in ways if kernels.has_work(steps)]

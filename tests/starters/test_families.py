@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from device_agents.native import cpp
 from tests.starters.models import Drawn
 
 ACTIVATIONS = [
@@ -87,6 +88,8 @@ def check_family(family):
     drawn.check(
         built, [x * 25 + 3 if x.is_floating_point() else x for x in drawn.inputs] if family != "reduction" else None
     )
+    if family == "matmul" and len(drawn.sources) > 1:  # the first is on AMX
+        drawn.check(drawn.build(drawn.sources[1]))
     if family in ("elementwise", "reduction", "pool", "depthwise"):
         drawn.check(built, with_a_hole(drawn.inputs, math.nan))
 
@@ -103,6 +106,26 @@ def test_a_family_is_right(family):
 def test_a_family_is_right_with_avx2(family, monkeypatch):
     monkeypatch.setenv("ATEN_CPU_CAPABILITY", "avx2")
     check_family(family)
+
+
+@pytest.mark.skipif("amx_bf16" not in cpp.cpu_features(), reason="needs a processor with AMX")
+def test_tiles_keep_every_bit_of_a_float():
+    drawn = Drawn(["x @ y", "linear(x)"], {"x": "torch.randn(67, 99)", "y": "torch.randn(99, 99)"},
+                  {"linear": "nn.Linear(99, 99, bias=False)"})  # fmt: skip
+    assert drawn.notes == ("matmul on AMX", "matmul")
+    built, (x, y), weight = drawn.build(drawn.sources[0]), drawn.inputs, drawn.model.linear.weight
+    with torch.no_grad():
+        for scale in (1e-20, 1, 1e30):
+            assert torch.equal(built(x * scale, torch.eye(99))[0], x * scale)
+        by_input, by_weight = built(torch.eye(67, 99), y)
+        assert torch.equal(by_input, y[:67]) and torch.equal(by_weight, weight.T[:67])
+        exact = x.double() @ y.double()
+        assert (built(x, y)[0] - exact).norm() < 4e-7 * exact.norm()  # any of the six products is worth more
+
+
+def test_tiles_are_not_offered_with_avx2(monkeypatch):
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "avx2")
+    assert Drawn(["x @ x"], {"x": "torch.randn(64, 64)"}).notes == ("matmul",)
 
 
 def test_a_variance_survives_a_large_mean_and_an_outlier():

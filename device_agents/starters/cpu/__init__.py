@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
+from device_agents.native import cpp
 from device_agents.starters.cpu import headed, pipelines, sweeps
 from device_agents.starters.cpu.unit import Names, Unit
 from device_agents.starters.graph import Conv, Node, Pool
@@ -11,9 +12,16 @@ from device_agents.starters.stages import Headed, Stage, Sweep
 _MAPPED_FLOATS = 1 << 23  # glibc maps so large a block afresh in each call, and every page of it faults
 
 
+def ways() -> list["Kernels"]:
+    """From the one that is likely fastest to the one that rounds most like PyTorch."""
+    amx = cpp.instruction_set() == "avx512" and "amx_bf16" in cpp.cpu_features()
+    plain = [Kernels(winograd, tiles=False) for winograd in (True, False)]
+    return [Kernels(winograd=True, tiles=True), *plain] if amx else plain
+
+
 class Kernels:
-    def __init__(self, winograd: bool) -> None:
-        self._unit, self._winograd = Unit(), winograd
+    def __init__(self, winograd: bool, tiles: bool) -> None:
+        self._unit, self._winograd, self._tiles = Unit(), winograd, tiles
         self.families = self._unit.families
 
     def launch(self, stages: Sequence[Stage], later: Collection[Node], writer: Writer) -> None:
@@ -41,7 +49,7 @@ class Kernels:
             (family, body), inputs = sweeps.write(stage, self._unit, samples, streams), stage.inputs
         else:
             assert isinstance(stage, Headed)
-            family, body, inputs = headed.write(stage, self._unit, self._winograd)
+            family, body, inputs = headed.write(stage, self._unit, self._winograd, self._tiles)
         self.families[family] = None
         parameters = [*Names(stage).parameters(), *["int64_t first", "int64_t last"] * _takes_samples(stage)]
         return self._unit.define(family.lower().replace(" ", "_"), parameters, body), [*inputs, *stage.outputs]

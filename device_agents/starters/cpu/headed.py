@@ -13,6 +13,20 @@ def pack_panels(matrix):
     padded = torch.nn.functional.pad(matrix.reshape(k, n), (0, -n % lib.panel_width()))
     return padded.unflatten(1, (-1, lib.panel_width())).transpose(0, 1)"""
 
+_ALLOW_TILES = """\
+if not lib.allow_tiles():
+    raise RuntimeError("Linux does not let this process use AMX")"""
+
+_PACK_SLABS = """\
+def pack_slabs(matrix):
+    k, n = matrix.shape[-2:]
+    rest, parts = torch.nn.functional.pad(matrix.reshape(k, n), (0, -n % 32, 0, -k % 32)), []
+    for _ in range(3):
+        parts.append(rest.bfloat16())
+        rest = rest - parts[-1].float()
+    slabs = torch.stack(parts).unflatten(2, (-1, 2, 16)).unflatten(1, (-1, 2, 16))
+    return slabs.permute(4, 1, 0, 5, 3, 6, 2).contiguous().view(torch.float32)"""
+
 _PACK_FILTERS = """\
 def pack_filters(weight, groups):
     rows, weight = PARAMS["CONV_ROWS"], weight.flatten(2).unflatten(0, (groups, -1))
@@ -35,9 +49,11 @@ def filters_at_points(weight, *strides):
 _MOST_DEPTHWISE_TAPS = 16  # along one axis, since its loops are unrolled
 _TRANSFORM = 3  # multiply-adds that each value costs on its way to Winograd's points or back
 _WORTH = 0.8  # of a direct convolution's cost
+_FEWEST_FOR_TILES = 64  # rows, columns and depth: with less, splitting the floats costs more than the tiles save
+_CACHED_WEIGHTS = 1 << 18  # floats whose parts stay in L2 between calls
 
 
-def write(stage: Headed, unit: Unit, winograd: bool) -> tuple[str, list[str], list[Node]]:
+def write(stage: Headed, unit: Unit, winograd: bool, tiles: bool) -> tuple[str, list[str], list[Node]]:
     """The family, the body of its function, and the tensors to pass for its inputs."""
     head, names = stage.head, Names(stage)
     passed, pointers = stage.inputs, [names.inputs[arg.root] for arg in head.args]
@@ -48,7 +64,8 @@ def write(stage: Headed, unit: Unit, winograd: bool) -> tuple[str, list[str], li
     packed: Node | None = None
     if isinstance(head, Matmul):
         alone = sum(arg.root is head.args[1].root for arg, _ in stage.reads()) == 1
-        family, (template, packed) = "matmul", _matmul(head, unit, alone)
+        fixed = head.args[1].constant and head.shape[0] == 1 and alone
+        family, template, packed = (_tile_matmul if tiles and _suits_tiles(head) else _matmul)(head, unit, fixed)
     elif isinstance(head, Attention):
         _panels(unit, "attention")
         (heads, queries, depth), (_, keys, width) = head.args[0].shape, head.args[2].shape
@@ -77,18 +94,35 @@ def _panels(unit: Unit, template: str) -> None:
     unit.constraints[f"{16 if unit.wide else 9} <= GEMM_ROWS * GEMM_VECTORS <= {24 if unit.wide else 12}"] = None
 
 
-def _matmul(head: Matmul, unit: Unit, alone: bool) -> tuple[str, Node | None]:
+def _matmul(head: Matmul, unit: Unit, fixed: bool) -> tuple[str, str, Node | None]:
     (batch, m, n), k, b = head.shape, head.args[0].shape[-1], head.args[1]
     _panels(unit, "matmul")
     unit.parameter("GEMM_DEPTH", 512, [depth for depth in (128, 256, 1024, 2048) if depth < 2 * k])
     unit.parameter("GEMM_STRIP_KB", 128, [32, 64, 256, 512])
     unit.parameter("GEMM_BAND", 256, [band for band in (64, 128, 512, 1024) if band < 2 * m])
-    packed = call("pack_panels({0})", b.shape, b) if b.constant and batch == 1 and alone else None
+    packed = call("pack_panels({0})", b.shape, b) if fixed else None
     unit.helpers |= {_PACK_PANELS: None} if packed else {}
     sizes = f"{batch}, {m}, {n}, {k}, {str(bool(packed)).lower()}"
     if (head.lowest, head.highest) != (None, None):
         sizes += f", {-m if head.lowest is None else head.lowest}, {n if head.highest is None else head.highest}"
-    return f"matmul<{sizes}>", packed
+    return "matmul", f"matmul<{sizes}>", packed
+
+
+def _suits_tiles(head: Matmul) -> bool:
+    whole = (head.lowest, head.highest) == (None, None)
+    return whole and min(*head.shape[1:], head.args[0].shape[-1]) >= _FEWEST_FOR_TILES
+
+
+def _tile_matmul(head: Matmul, unit: Unit, fixed: bool) -> tuple[str, str, Node | None]:
+    (batch, m, n), k, b = head.shape, head.args[0].shape[-1], head.args[1]
+    unit.use("tiles")
+    unit.parameter("TILE_DEPTH", 128, [depth for depth in (96, 192, 256, 512) if depth < 2 * k])
+    unit.parameter("TILE_STRIP", 512, [strip for strip in (128, 256, 1024) if strip < 2 * n])
+    unit.parameter("TILE_BAND", 256, [band for band in (64, 128, 512) if band < 2 * m])
+    unit.parameter("TILE_FETCH", 4 * (fixed and b.size > _CACHED_WEIGHTS), [0, 2, 4, 8] * fixed)
+    unit.helpers |= dict.fromkeys([_ALLOW_TILES, *[_PACK_SLABS] * fixed])
+    packed = call("pack_slabs({0})", b.shape, b) if fixed else None
+    return "matmul on AMX", f"tile_matmul<{batch}, {m}, {n}, {k}, {str(fixed).lower()}>", packed
 
 
 def _axes(axes: tuple[Axis, ...]) -> str:
