@@ -50,7 +50,6 @@ _MOST_DEPTHWISE_TAPS = 16  # along one axis, since its loops are unrolled
 _TRANSFORM = 3  # multiply-adds that each value costs on its way to Winograd's points or back
 _WORTH = 0.8  # of a direct convolution's cost
 _FEWEST_FOR_TILES = 64  # rows, columns and depth: with less, splitting the floats costs more than the tiles save
-_CACHED_WEIGHTS = 1 << 18  # floats whose parts stay in L2 between calls
 
 
 def write(stage: Headed, unit: Unit, winograd: bool, tiles: bool) -> tuple[str, list[str], list[Node]]:
@@ -117,9 +116,9 @@ def _tile_matmul(head: Matmul, unit: Unit, fixed: bool) -> tuple[str, str, Node 
     (batch, m, n), k, b = head.shape, head.args[0].shape[-1], head.args[1]
     unit.use("tiles")
     unit.parameter("TILE_DEPTH", 128, [depth for depth in (96, 192, 256, 512) if depth < 2 * k])
-    unit.parameter("TILE_STRIP", 512, [strip for strip in (128, 256, 1024) if strip < 2 * n])
+    unit.parameter("TILE_STRIP", 256, [strip for strip in (128, 512, 1024) if strip < 2 * n])
     unit.parameter("TILE_BAND", 256, [band for band in (64, 128, 512) if band < 2 * m])
-    unit.parameter("TILE_FETCH", 4 * (fixed and b.size > _CACHED_WEIGHTS), [0, 2, 4, 8] * fixed)
+    unit.parameter("TILE_FETCH", 4 * fixed, [0, 2, 4, 8] * fixed)
     unit.helpers |= dict.fromkeys([_ALLOW_TILES, *[_PACK_SLABS] * fixed])
     packed = call("pack_slabs({0})", b.shape, b) if fixed else None
     return "matmul on AMX", f"tile_matmul<{batch}, {m}, {n}, {k}, {str(fixed).lower()}>", packed

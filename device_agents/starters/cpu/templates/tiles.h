@@ -102,7 +102,7 @@ static void tile_matmul(const float* a, const float* b, auto finish) {
     constexpr int64_t all_steps = ceil_div(k, 32), steps = ceil_div(all_steps, ceil_div(k, TILE_DEPTH));
     constexpr int64_t strips = ceil_div(n, TILE_STRIP), strip = round_up(ceil_div(n, strips), 32), pitch = strip + 16;
     constexpr bool once = steps == all_steps;
-    const int64_t wanted = std::max(ceil_div(m, TILE_BAND), ceil_div(omp_get_max_threads(), batch * strips));
+    const int64_t wanted = std::max(ceil_div(m, TILE_BAND), ceil_div(2 * omp_get_max_threads(), batch * strips));
     const int64_t band = round_up(ceil_div(m, wanted), 32), bands = ceil_div(m, band);
     share(batch * strips * bands, [=](int64_t unit) KF_LAMBDA {
         const int64_t sample = unit / bands / strips, left = unit / bands % strips * strip, top = unit % bands * band;
