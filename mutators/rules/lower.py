@@ -93,11 +93,18 @@ def lower(body: Body, context: Context) -> Body:
             context.taken.intersection_update(taken)
             return statement
 
-    def spliced(statement: Statement) -> Body:
-        bare = isinstance(statement, Block) and not statement.pragma and is_lowered(statement.body)
-        return statement.body if isinstance(statement, Block) and bare else (statement,)
+    return rewrite_bodies(tuple(map(nest, body)), _spliced)
 
-    return rewrite(tuple(map(nest, body)), spliced)
+
+def _spliced(body: Body) -> Body:
+    """Without the bare blocks that need no scope. Those of an unrolled loop do, as each declares the same names."""
+    groups = [s.body if isinstance(s, Block) and not s.pragma and is_lowered(s.body) else (s,) for s in body]
+    declared = Counter(s.name for group in groups for s in group if isinstance(s, Let))
+    return tuple(
+        statement
+        for whole, group in zip(body, groups, strict=True)
+        for statement in ((whole,) if any(isinstance(s, Let) and declared[s.name] > 1 for s in group) else group)
+    )
 
 
 def inline_maths(body: Body, context: Context) -> Body:

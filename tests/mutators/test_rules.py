@@ -127,6 +127,13 @@ def test_a_rule_that_was_left_out_applies_later():
     assert_right(instance(source, model), model, torch.randn(CASES["softmax"][2]))
 
 
+def test_an_unrolled_loop_keeps_its_scopes_when_it_is_rewritten_again():
+    model, seed = seeded(None, "(x * 2 + x * 2).clamp(-10, 10).logsumexp(1)", (600, 1024))
+    note, once = next(each for each in rewrites(seed, DEVICE) if "prefetch" not in each[0])
+    assert "split accumulators" in note
+    assert_right(instance(rewrites(once, DEVICE)[0][1], model), model, torch.randn(600, 1024))
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_rewriting_is_deterministic_and_comes_to_an_end(name):
     source = best(name)[2]
