@@ -80,9 +80,8 @@ def _lines(file: str, verdict: Verdict) -> list[str]:
     if verdict.new_best:
         lines.append("It is the new best.")
     elif verdict.best:
-        lines.append(
-            f"{'It holds a cell. ' * verdict.elite}The best is still {verdict.best['id']}: {_timed(verdict.best)}."
-        )
+        held = "It holds a cell of the grid. " * verdict.elite
+        lines.append(f"{held}The best is {verdict.best['id']}: {_timed(verdict.best)}.")
     if verdict.bottleneck:
         lines.append("Its bottleneck: {name}. {finding}".format(**verdict.bottleneck))
     return list(filter(None, (*lines, *verdict.notes)))

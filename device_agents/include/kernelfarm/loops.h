@@ -1,7 +1,7 @@
 // #include <kernelfarm/loops.h>, after simd.h: loops with a partial last vector, shuffles and scratch. In namespace kf.
 //   each_vector(n, [&](int64_t j, auto part) KF_LAMBDA { ... })    covers 0 <= j < n, a vector at a time
 //   part.load(p), part.store(p, v), part.stream(p, v)    touch part.n floats: all lanes, or fewer at the end
-//   part.only(v, fill)           v, with the float `fill` in the lanes past the end
+//   part.only(v, fill)           v, with the float `fill` in the lanes past the end; part is a kf::Whole or a kf::Part
 //   every<step>(p, n = lanes)    p[0], p[step], ... p[(n - 1) * step]; reads nothing past the last
 //   unzip(v), zip(v)             on vec v[2^k]: consecutive floats to one vector for each phase, and back
 //   transpose(from, from_pitch, rows, columns, to, to_pitch)    to[c][r] = from[r][c]
