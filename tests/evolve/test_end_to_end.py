@@ -103,6 +103,8 @@ def test_mutation_crossover_and_repair_each_lead_to_an_elite_through_faults(task
     def script(operation, messages):
         if operation == "forecast":
             return "It depends."
+        if operation == "crossover":  # never a fault, or its retry would get the mutation's kernel
+            return fenced(kernel(2, pragma="#pragma omp parallel for", step=prefetching))
         if (fault := next(faults, None)) is not None:
             return fault
         if operation == "repair":
@@ -110,8 +112,6 @@ def test_mutation_crossover_and_repair_each_lead_to_an_elite_through_faults(task
             return "<<<<<<< SEARCH\nfor (int64_t i = 0; i < n; i++) { y[i] = undeclared; }\n=======\n" + (
                 f"for (int64_t i = 0; i < n; i++) {{ {prefetching} }}\n>>>>>>> REPLACE"
             )
-        if operation == "crossover":
-            return fenced(kernel(2, pragma="#pragma omp parallel for", step=prefetching))
         return fenced(next(mutations, None) or next(duplicates))
 
     with ScriptedLLM(script) as llm:
